@@ -7,8 +7,7 @@
 
 #include "proto/ops.h"
 #include "shm/memfd.h"
-
-enum { BOARD_BYTES = BOARD_WORDS * sizeof(uint64_t) };
+#include "shm/pool.h"
 
 tensord_status catalog_open(struct catalog *catalog) {
     *catalog = (struct catalog){.board_fd = -1};
@@ -86,8 +85,14 @@ tensord_status record_new(struct catalog *catalog, const char *name, const char 
 
 void record_unref(struct record *record) {
     if (!record || --record->refs) return;
+    if (record->service) record->service->kind->destroy(record->service);
     node_unref(record->tree);
     free(record);
+}
+
+void record_visit(struct record *record, leaf_visitor *visit, void *context) {
+    if (record->service) record->service->kind->visit(record->service, visit, context);
+    else tree_visit(record->tree, visit, context);
 }
 
 void record_update(struct catalog *catalog, struct record *record, struct node *tree) {
@@ -99,6 +104,17 @@ void record_update(struct catalog *catalog, struct record *record, struct node *
     catalog->board[record->slot] = record->revision;
 }
 
+static tensord_status count_write(struct node *leaf, void *context) {
+    struct catalog *catalog = context;
+    const struct block *block = block_of(leaf->storage);
+    if (block) catalog->board[board_word_of(block->segment->id, block_offset(block))]++;
+    return TENSORD_OK;
+}
+
+void catalog_note_write(struct catalog *catalog, struct node *written) {
+    tree_visit(written, count_write, catalog);
+}
+
 bool catalog_is_claimed(const struct catalog *catalog, const char *name) {
     LIST_EACH(&catalog->claims) {
         if (strcmp(CONTAINER_OF(link, struct claim, link)->name, name) == 0) return true;
@@ -106,17 +122,19 @@ bool catalog_is_claimed(const struct catalog *catalog, const char *name) {
     return false;
 }
 
+static void claim_end(struct lease *lease) {
+    struct claim *claim = (struct claim *)lease;
+    claim->catalog->changed = true;
+    link_remove(&claim->link);
+    free(claim);
+}
+
 tensord_status claim_new(struct catalog *catalog, const char *name, struct claim **claim) {
     *claim = malloc(sizeof **claim + strlen(name) + 1);
     if (!*claim) return FAIL_NOMEM();
+    (*claim)->lease = (struct lease){1, claim_end};
     (*claim)->catalog = catalog;
     stpcpy((*claim)->name, name);
     link_append(&catalog->claims, &(*claim)->link);
     return TENSORD_OK;
-}
-
-void claim_end(struct claim *claim) {
-    claim->catalog->changed = true;
-    link_remove(&claim->link);
-    free(claim);
 }

@@ -4,19 +4,45 @@
 #include "daemon/list.h"
 #include "tensor/node.h"
 
-// A stored TensorDict. Attached handles hold it, so it outlives its name.
+// What a name stands for if it is no TensorDict. Its own record starts with this.
+struct service {
+    const struct service_kind {
+        tensord_kind kind;
+        const char *noun;
+        void (*visit)(struct service *service, leaf_visitor *visit, void *context);
+        void (*destroy)(struct service *service);
+    } *kind;
+};
+
+// A stored TensorDict or a service. Attached handles hold it, so it outlives its name.
 struct record {
     const char *name; // first, so that a pointer to a name is a search key
     const char *tag;
     int refs;
     struct node *tree;
-    uint64_t version;  // grows with every change, and is never the same for two records
-    uint64_t revision; // the version at which `tree` was last replaced
-    int slot;          // its word on the board, which other records may share
+    uint64_t version;        // grows with every change, and is never the same for two records
+    uint64_t revision;       // the version at which `tree` was last replaced
+    int slot;                // its word on the board, which other records may share
+    struct service *service; // if set, `tree` is empty
 };
 
-// The right to load a name for get_or_create. It is a hold, so it ends with its holder.
+// The start of something that ends with the connection that has it, and that no fork inherits.
+struct lease {
+    int refs;
+    void (*end)(struct lease *lease);
+};
+
+static inline struct lease *lease_ref(struct lease *lease) {
+    lease->refs++;
+    return lease;
+}
+static inline void lease_unref(struct lease *lease) {
+    if (!--lease->refs) lease->end(lease);
+}
+
+// The right to load a name for get_or_create.
 struct claim {
+    struct lease lease;
     struct link link;
     struct catalog *catalog;
     char name[];
@@ -52,9 +78,13 @@ static inline struct record *record_ref(struct record *record) {
     return record;
 }
 void record_unref(struct record *record);
+// Calls `visit` on every leaf that the record keeps alive.
+void record_visit(struct record *record, leaf_visitor *visit, void *context);
 // Records a write to its leaves, or with `tree` a new key tree.
 void record_update(struct catalog *catalog, struct record *record, struct node *tree);
 
+// Tells those who have read ahead in these leaves that they have been written to.
+void catalog_note_write(struct catalog *catalog, struct node *written);
+
 bool catalog_is_claimed(const struct catalog *catalog, const char *name);
 tensord_status claim_new(struct catalog *catalog, const char *name, struct claim **claim);
-void claim_end(struct claim *claim);

@@ -111,6 +111,7 @@ static tensord_status run_assign(struct task *task, int64_t allowance, struct ru
 }
 
 static tensord_status finish_assign(struct task *task, struct request *request) {
+    catalog_note_write(&task->server->catalog, task->target);
     if (task->record) record_update(&task->server->catalog, task->record, NULL);
     if (request) write_uint(&request->writer, task->record ? task->record->version : 0);
     return TENSORD_OK;

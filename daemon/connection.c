@@ -3,7 +3,7 @@
 #include <unistd.h>
 
 #include "daemon/gpus.h"
-#include "daemon/names.h"
+#include "daemon/queue.h"
 #include "daemon/request.h"
 #include "daemon/tasks.h"
 #include "shm/host.h"
@@ -64,6 +64,7 @@ static int serve(struct connection *connection) {
         if (!status) status = request_serve(connection, body);
         if (status) connection_dismiss(connection, status);
         channel_flush(channel);
+        waiters_wake(connection->server);
     }
     return served;
 }
@@ -89,7 +90,6 @@ static void serve_active(uv_idle_t *idle) {
             else if (settle(connection, now)) link_remove(link);
             watch_socket(connection);
         }
-        if (server->catalog.changed) names_wake_waiters(server);
         cpu_relax();
     }
     if (link_is_alone(&server->active)) uv_idle_stop(idle);
@@ -115,12 +115,14 @@ static bool read_socket(struct connection *connection) {
 // What a client sent before it went still counts: a fork notice protects its child's arrays.
 static void hang_up(struct connection *connection) {
     connection->channel.hung_up = connection->channel.deaf = true;
+    waiters_cancel(connection, 0); // first, or it could still be given an item
     do {
         while (serve(connection)) {}
     } while (read_socket(connection));
     // Its lane was full, and it has not lived to send these forks' notices.
     while (connection->greeted && connection->channel.fd_count) connection_fork(connection);
     if (connection->is_owner) uv_stop(&connection->server->loop);
+    connection_leave(connection);
     gpus_outlive(connection);
     connection_close(connection);
 }
@@ -144,6 +146,8 @@ tensord_status connection_new(struct server *server, int socket, struct connecti
         return status;
     }
     link_init(&made->active);
+    link_init(&made->waiters);
+    link_init(&made->producing);
     link_append(&server->connections, &made->link);
     server->connection_count++;
     watch_socket(made);
@@ -155,8 +159,14 @@ static void free_connection(uv_handle_t *poll) {
     free(CONTAINER_OF(poll, struct connection, poll));
 }
 
+void connection_leave(struct connection *connection) {
+    waiters_cancel(connection, 0);
+    queues_forget(connection);
+    holds_end_leases(&connection->holds);
+}
+
 void connection_close(struct connection *connection) {
-    names_forget(connection);
+    connection_leave(connection);
     tasks_forget(connection);
     link_remove(&connection->link);
     link_remove(&connection->active);

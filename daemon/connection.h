@@ -17,12 +17,15 @@ struct connection {
     bool maps_gpu;
     bool dismissed; // it broke the protocol and is no longer served
     int task_count, waiter_count;
+    struct link waiters, producing;
     int unreceived_fds;
     int64_t last_active;
 };
 
 // Takes over `socket`, unless it fails.
 tensord_status connection_new(struct server *server, int socket, struct connection **connection);
+// Ends all that others could be waiting on it for. Its memory stays held.
+void connection_leave(struct connection *connection);
 void connection_close(struct connection *connection);
 
 // Makes the next descriptor that it has sent a connection with a copy of its holds.

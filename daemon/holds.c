@@ -8,13 +8,14 @@ static void retain(const struct hold *hold) {
     if (hold->kind == HOLD_BLOCK) storage_ref(hold->object);
     if (hold->kind == HOLD_TREE) node_ref(hold->object);
     if (hold->kind == HOLD_RECORD) record_ref(hold->object);
+    if (hold->kind == HOLD_LEASE && hold->object) lease_ref(hold->object);
 }
 
 static void let_go(const struct hold *hold) {
     if (hold->kind == HOLD_BLOCK) storage_unref(hold->object);
     if (hold->kind == HOLD_TREE) node_unref(hold->object);
     if (hold->kind == HOLD_RECORD) record_unref(hold->object);
-    if (hold->kind == HOLD_CLAIM && hold->object) claim_end(hold->object);
+    if (hold->kind == HOLD_LEASE && hold->object) lease_unref(hold->object);
 }
 
 uint64_t holds_add(struct holds *holds, enum hold_kind kind, void *object) {
@@ -56,7 +57,7 @@ tensord_status holds_copy(const struct holds *holds, struct holds *copy) {
     memcpy(table, holds->table, holds->length * sizeof *table);
     *copy = (struct holds){table, holds->length, holds->length, holds->count, holds->first_free};
     for (struct hold *hold = table; hold < table + holds->length; hold++) {
-        if (hold->kind == HOLD_CLAIM) hold->object = NULL;
+        if (hold->kind == HOLD_LEASE) hold->object = NULL;
         retain(hold);
     }
     return TENSORD_OK;
@@ -65,6 +66,15 @@ tensord_status holds_copy(const struct holds *holds, struct holds *copy) {
 void holds_freeze(const struct holds *holds) {
     for (uint32_t at = 0; at < holds->length; at++)
         if (holds->table[at].kind == HOLD_BLOCK) retain(&holds->table[at]);
+}
+
+void holds_end_leases(struct holds *holds) {
+    for (uint32_t at = 0; at < holds->length; at++) {
+        struct hold *hold = &holds->table[at];
+        if (hold->kind != HOLD_LEASE) continue;
+        let_go(hold);
+        hold->object = NULL;
+    }
 }
 
 void holds_free(struct holds *holds) {

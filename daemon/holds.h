@@ -8,7 +8,7 @@ enum hold_kind {
     HOLD_BLOCK,  // struct storage
     HOLD_TREE,   // struct node
     HOLD_RECORD, // struct record
-    HOLD_CLAIM,  // struct claim; NULL in a forked child, which does not inherit the claim
+    HOLD_LEASE,  // struct lease; NULL in a forked child, and once the client has left
 };
 
 struct hold {
@@ -31,4 +31,6 @@ bool holds_release(struct holds *holds, uint64_t id);
 tensord_status holds_copy(const struct holds *holds, struct holds *copy);
 // Keeps the blocks that are held now until the daemon exits.
 void holds_freeze(const struct holds *holds);
+// Ends the leases. Their ids stay holds, to be released.
+void holds_end_leases(struct holds *holds);
 void holds_free(struct holds *holds);

@@ -1,16 +1,8 @@
 #include "daemon/names.h"
 
-enum { MAX_WAITERS = 4096 }; // of one connection
-
-struct name {
-    char chars[TENSORD_MAX_NAME + 1];
-};
-
 // A get or a claim.
 struct wish {
-    struct link link;
-    struct connection *connection;
-    uint64_t id;
+    struct waiter waiter;
     bool claims, waits, readonly;
     uint64_t newer_than;
     struct name name, tag;
@@ -34,10 +26,21 @@ static tensord_status reply_state(struct request *request, struct record *record
 }
 
 tensord_status reply_record(struct request *request, struct record *record, bool readonly) {
-    write_list(&request->writer, 6);
+    write_list(&request->writer, record->service ? 7 : 6);
     reply_hold(request, HOLD_RECORD, record);
     write_int(&request->writer, record->slot);
-    return reply_state(request, record, readonly);
+    TRY(reply_state(request, record, readonly));
+    if (record->service) write_uint(&request->writer, record->service->kind->kind);
+    return TENSORD_OK;
+}
+
+// Takes over `record`. The reply comes first, so that a tree too large to describe is not named.
+static tensord_status reply_new_record(struct request *request, struct record *record, bool names) {
+    tensord_status status = reply_record(request, record, false);
+    if (names && !status && !request->writer.status)
+        status = catalog_put(&request->server->catalog, record);
+    record_unref(record);
+    return status;
 }
 
 tensord_status serve_put(struct request *request) {
@@ -49,25 +52,53 @@ tensord_status serve_put(struct request *request) {
     TRY(read_stored_source(request, &tree));
     TRY(arguments_end(request));
     if (is_leaf(tree)) return FAIL(TENSORD_E_TYPE, "only a TensorDict can be named, not a leaf");
-    struct catalog *catalog = &request->server->catalog;
     struct record *record = NULL;
-    TRY(record_new(catalog, name.chars, tag.chars, tree, &record));
-    // The reply comes first, so that a tree too large to describe is not named.
-    tensord_status status = reply_record(request, record, false);
-    if (!status && !request->writer.status) status = catalog_put(catalog, record);
-    record_unref(record);
-    return status;
+    TRY(record_new(&request->server->catalog, name.chars, tag.chars, tree, &record));
+    return reply_new_record(request, record, true);
+}
+
+tensord_status read_new_name(struct request *request, const struct service_kind *kind,
+                             struct name *name, struct record **existing) {
+    name->chars[0] = '\0';
+    name->is_none = skip_nil(&request->arguments);
+    if (!name->is_none) TRY(read_name(request, name));
+    bool may_exist = read_bool(&request->arguments);
+    *existing = name->is_none ? NULL : catalog_find(&request->server->catalog, name->chars);
+    if (!*existing) return TENSORD_OK;
+    const struct service *service = (*existing)->service;
+    if (!service || service->kind != kind)
+        return FAIL(TENSORD_E_KEY, "%s exists, and is a %s; delete it or use another name",
+                    QUOTED(name->chars), service ? service->kind->noun : "TensorDict");
+    if (may_exist) return TENSORD_OK;
+    return FAIL(TENSORD_E_KEY, "%s %s exists; delete it, or pass exist_ok to use it as it is",
+                kind->noun, QUOTED(name->chars));
+}
+
+tensord_status reply_new_service(struct request *request, const struct name *name,
+                                 struct service *service, struct waitlist *waiting) {
+    AUTO_NODE struct node *empty = NULL;
+    struct record *record = NULL;
+    tensord_status status = dict_new(0, NULL, NULL, &empty);
+    if (!status) status = record_new(&request->server->catalog, name->chars, "", empty, &record);
+    if (status) {
+        service->kind->destroy(service);
+        return status;
+    }
+    record->service = service;
+    waitlist_init(waiting, record);
+    return reply_new_record(request, record, !name->is_none);
 }
 
 static tensord_status grant_claim(struct request *request, const char *name) {
     struct claim *claim = NULL;
     TRY(claim_new(&request->server->catalog, name, &claim));
-    if (!reply_hold(request, HOLD_CLAIM, claim)) claim_end(claim);
+    reply_hold(request, HOLD_LEASE, claim);
+    lease_unref(&claim->lease);
     return TENSORD_OK;
 }
 
-// Gives STATUS_DEFER, having written nothing, if the wish has to wait.
-static tensord_status fulfil(struct request *request, const struct wish *wish) {
+static tensord_status fulfil(struct request *request, struct waiter *waiter) {
+    const struct wish *wish = (struct wish *)waiter;
     struct catalog *catalog = &request->server->catalog;
     struct record *record = catalog_find(catalog, wish->name.chars);
     if (record && record->version > wish->newer_than &&
@@ -80,78 +111,24 @@ static tensord_status fulfil(struct request *request, const struct wish *wish) {
     return TENSORD_OK;
 }
 
-static tensord_status fulfil_or_wait(struct request *request, const struct wish *wish) {
-    tensord_status status = fulfil(request, wish);
-    if (status != STATUS_DEFER) return status;
-    if (request->connection->waiter_count == MAX_WAITERS)
-        return FAIL(TENSORD_E_LIMIT, "a connection may wait for at most %d names", MAX_WAITERS);
-    struct wish *waiter = malloc(sizeof *waiter);
-    if (!waiter) return FAIL_NOMEM();
-    *waiter = *wish;
-    waiter->connection = request->connection;
-    waiter->id = request->id;
-    link_append(&request->server->waiters, &waiter->link);
-    request->connection->waiter_count++;
-    return STATUS_DEFER;
-}
-
-static void stop_waiting(struct wish *waiter) {
-    waiter->connection->waiter_count--;
-    link_remove(&waiter->link);
-    free(waiter);
-}
+static const struct waiter_kind wish_kind = {sizeof(struct wish), fulfil};
 
 tensord_status serve_get(struct request *request) {
-    struct wish wish = {0};
+    struct wish wish = {{&wish_kind}};
     TRY(read_name(request, &wish.name));
     wish.readonly = read_bool(&request->arguments);
     wish.newer_than = read_uint(&request->arguments);
     wish.waits = read_bool(&request->arguments);
     TRY(arguments_end(request));
-    return fulfil_or_wait(request, &wish);
+    return waiter_serve(request, &request->server->name_waiters, &wish.waiter);
 }
 
 tensord_status serve_claim(struct request *request) {
-    struct wish wish = {.claims = true, .waits = true};
+    struct wish wish = {{&wish_kind}, .claims = true, .waits = true};
     TRY(read_name(request, &wish.name));
     TRY(read_name(request, &wish.tag));
     TRY(arguments_end(request));
-    return fulfil_or_wait(request, &wish);
-}
-
-void names_wake_waiters(struct server *server) {
-    if (!server->catalog.changed) return;
-    server->catalog.changed = false;
-    LIST_EACH(&server->waiters) {
-        struct wish *waiter = CONTAINER_OF(link, struct wish, link);
-        struct request request;
-        reply_begin(&request, waiter->connection, waiter->id);
-        tensord_status status = fulfil(&request, waiter);
-        reply_end(&request, status);
-        if (status == STATUS_DEFER) continue;
-        connection_stir(waiter->connection);
-        stop_waiting(waiter);
-    }
-}
-
-tensord_status serve_cancel(struct request *request) {
-    uint64_t id = read_uint(&request->arguments);
-    TRY(arguments_end(request));
-    LIST_EACH(&request->server->waiters) {
-        struct wish *waiter = CONTAINER_OF(link, struct wish, link);
-        if (waiter->connection != request->connection || waiter->id != id) continue;
-        stop_waiting(waiter);
-        return write_failure(&request->connection->channel.out, id, TENSORD_E_TIMEOUT, "cancelled");
-    }
-    return TENSORD_OK;
-}
-
-void names_forget(struct connection *connection) {
-    if (!connection->waiter_count) return;
-    LIST_EACH(&connection->server->waiters) {
-        struct wish *waiter = CONTAINER_OF(link, struct wish, link);
-        if (waiter->connection == connection) stop_waiting(waiter);
-    }
+    return waiter_serve(request, &request->server->name_waiters, &wish.waiter);
 }
 
 tensord_status serve_delete(struct request *request) {
@@ -205,7 +182,8 @@ tensord_status serve_commit(struct request *request) {
     TRY(read_source(request, &request->arguments, record->tree, &tree));
     TRY(arguments_end(request));
     TRY(check_stored(tree));
-    if (is_leaf(tree)) return FAIL(TENSORD_E_TYPE, "a record must stay a TensorDict");
+    if (is_leaf(tree) || record->service)
+        return FAIL(TENSORD_E_TYPE, "a record must keep its kind");
     if (revision != record->revision)
         return FAIL(TENSORD_E_CONFLICT, "the keys of %s have changed meanwhile",
                     QUOTED(record->name));

@@ -1,10 +1,19 @@
-// The operations on names, and the requests that wait for one.
+// The operations on names.
 #pragma once
 
 #include "daemon/request.h"
 
-void names_wake_waiters(struct server *server);
-void names_forget(struct connection *connection);
+struct name {
+    char chars[TENSORD_MAX_NAME + 1];
+    bool is_none;
+};
 
-// Writes `[record, slot, revision, version, hold, tree]`.
+// Writes `[record, slot, revision, version, hold, tree]`, with its kind last if it is a service.
 tensord_status reply_record(struct request *request, struct record *record, bool readonly);
+
+// Reads `name or nil, exist_ok`. Sets `*existing`, borrowed, if that is to be used instead.
+tensord_status read_new_name(struct request *request, const struct service_kind *kind,
+                             struct name *name, struct record **existing);
+// Takes over `service`, of which `waiting` is part, names it and writes its record.
+tensord_status reply_new_service(struct request *request, const struct name *name,
+                                 struct service *service, struct waitlist *waiting);

@@ -180,8 +180,10 @@ tensord_status request_serve(struct connection *connection, struct slice body) {
 
 static tensord_status find_held(struct request *request, struct reader *reader, enum hold_kind kind,
                                 void **object) {
-    static const char *const kinds[] = {
-        [HOLD_BLOCK] = "a block", [HOLD_TREE] = "a tree", [HOLD_RECORD] = "a record"};
+    static const char *const kinds[] = {[HOLD_BLOCK] = "a block",
+                                        [HOLD_TREE] = "a tree",
+                                        [HOLD_RECORD] = "a record",
+                                        [HOLD_LEASE] = "a lease"};
     uint64_t id = read_uint(reader);
     TRY(read_check(reader, "hold"));
     *object = holds_find(&request->connection->holds, id, kind);
@@ -191,6 +193,23 @@ static tensord_status find_held(struct request *request, struct reader *reader, 
 
 tensord_status read_held(struct request *request, enum hold_kind kind, void **object) {
     return find_held(request, &request->arguments, kind, object);
+}
+
+tensord_status read_service(struct request *request, const struct service_kind *kind,
+                            struct record **record) {
+    void *held = NULL;
+    TRY(read_held(request, HOLD_RECORD, &held));
+    *record = held;
+    if ((*record)->service && (*record)->service->kind == kind) return TENSORD_OK;
+    return FAIL(TENSORD_E_TYPE, "%s is not a %s", QUOTED((*record)->name), kind->noun);
+}
+
+tensord_status read_lease(struct request *request, void (*end)(struct lease *lease),
+                          struct lease **lease) {
+    void *held = NULL;
+    TRY(read_held(request, HOLD_LEASE, &held));
+    *lease = held;
+    return (*lease)->end == end ? TENSORD_OK : FAIL(TENSORD_E_PROTOCOL, "the wrong kind of lease");
 }
 
 tensord_status read_source(struct request *request, struct reader *reader,

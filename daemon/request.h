@@ -46,4 +46,9 @@ tensord_status read_stored_source(struct request *request, struct node **tree);
 tensord_status check_stored(struct node *tree);
 // Reads the id of a hold of this kind.
 tensord_status read_held(struct request *request, enum hold_kind kind, void **object);
+tensord_status read_service(struct request *request, const struct service_kind *kind,
+                            struct record **record);
+// A lease's kind shows in how it ends.
+tensord_status read_lease(struct request *request, void (*end)(struct lease *lease),
+                          struct lease **lease);
 tensord_status arguments_end(const struct request *request);

@@ -5,7 +5,6 @@
 #include <sys/random.h>
 
 #include "daemon/gpus.h"
-#include "daemon/names.h"
 #include "daemon/tasks.h"
 #include "daemon/tickets.h"
 
@@ -54,7 +53,7 @@ static void stop_on_signal(uv_signal_t *signal, int number) {
 // Runs before the loop sleeps. No timer runs unless there is something for it to do.
 static void keep_up(uv_prepare_t *upkeep) {
     struct server *server = upkeep->loop->data;
-    names_wake_waiters(server);
+    waiters_wake(server);
     if (!uv_is_active((uv_handle_t *)&server->trimming) && any_pool(server, pool_has_idle_memory))
         uv_timer_start(&server->trimming, end_period, TRIM_PERIOD_MS, 0);
     if (server->options.lifetime != RUN_WHILE_USED) return;
@@ -123,6 +122,7 @@ static void finish(struct server *server) {
     tasks_abandon(server);
     LIST_EACH(&server->connections) connection_close(CONTAINER_OF(link, struct connection, link));
     gpus_close(server);
+    waiters_wake(server); // there are none left, but a stirred list holds its record
     tickets_free(server);
     uv_walk(&server->loop, close_handle, NULL);
     uv_run(&server->loop, UV_RUN_DEFAULT);
@@ -138,8 +138,9 @@ static void finish(struct server *server) {
 tensord_status server_run(const struct server_options *options) {
     struct server server = {.options = *options};
     struct link *lists[] = {&server.connections, &server.active,  &server.tasks,
-                            &server.waiters,     &server.tickets, &server.ghosts};
+                            &server.stirred,     &server.tickets, &server.ghosts};
     for (size_t at = 0; at < sizeof lists / sizeof(struct link *); at++) link_init(lists[at]);
+    waitlist_init(&server.name_waiters, NULL);
     int failure = uv_loop_init(&server.loop);
     if (failure) return FAIL(TENSORD_E_SYSTEM, "cannot start: %s", uv_strerror(failure));
     server.loop.data = &server;

@@ -6,6 +6,7 @@
 #include "daemon/catalog.h"
 #include "daemon/crew.h"
 #include "daemon/listener.h"
+#include "daemon/waiters.h"
 #include "proto/wire.h"
 #include "shm/pool.h"
 
@@ -43,7 +44,8 @@ struct server {
     struct link active; // those that are polled, or have work left
     int connection_count;
     struct link tasks; // unfinished, in order of arrival
-    struct link waiters;
+    struct waitlist name_waiters;
+    struct link stirred; // waitlists
     struct link ghosts;
     struct link tickets; // oldest first
     void *tickets_by_number;

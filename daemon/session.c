@@ -86,6 +86,11 @@ tensord_status serve_fork(struct request *request) {
     return connection_fork(request->connection);
 }
 
+tensord_status serve_leave(struct request *request) {
+    connection_leave(request->connection);
+    return arguments_end(request);
+}
+
 tensord_status serve_introduce(struct request *request) {
     request->connection->pid = (pid_t)read_int(&request->arguments);
     return arguments_end(request);

@@ -3,7 +3,6 @@
 #include <unistd.h>
 
 #include "daemon/request.h"
-#include "daemon/tickets.h"
 
 enum { HOLDERS_NAMED = 4 };
 
@@ -30,7 +29,7 @@ static tensord_status tally_leaf(struct node *leaf, void *tally) {
 }
 
 static void tally_record(struct record *record, void *tally) {
-    tree_visit(record->tree, tally_leaf, tally);
+    record_visit(record, tally_leaf, tally);
 }
 
 static void tally_holds(struct tally *tally, const struct connection *connection) {
@@ -56,13 +55,17 @@ uint64_t stats_mark_held(struct server *server) {
     return tally.mark;
 }
 
+// Clears the mark at the first block that lacks it.
 static tensord_status check_marked(struct node *leaf, void *mark) {
     const struct block *block = block_of(leaf->storage);
-    return !block || block->mark == *(uint64_t *)mark ? TENSORD_OK : STATUS_DEFER;
+    if (block && block->mark != *(uint64_t *)mark) *(uint64_t *)mark = 0;
+    return TENSORD_OK;
 }
 
-bool stats_all_marked(struct node *tree, uint64_t mark) {
-    return !tree_visit(tree, check_marked, &mark);
+bool stats_all_marked(const struct ticket *ticket, uint64_t mark) {
+    if (ticket->record) record_visit(ticket->record, check_marked, &mark);
+    else tree_visit(ticket->tree, check_marked, &mark);
+    return mark;
 }
 
 static int64_t named_bytes(struct server *server) {
@@ -75,7 +78,8 @@ static int64_t ticket_bytes(struct server *server) {
     struct tally tally = tally_new(server);
     LIST_EACH(&server->tickets) {
         struct ticket *ticket = CONTAINER_OF(link, struct ticket, link);
-        tree_visit(ticket_tree(ticket), tally_leaf, &tally);
+        if (ticket->record) tally_record(ticket->record, &tally);
+        else tree_visit(ticket->tree, tally_leaf, &tally);
     }
     return tally.bytes;
 }

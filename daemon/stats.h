@@ -1,11 +1,11 @@
 // Who holds how much.
 #pragma once
 
-#include "daemon/server.h"
+#include "daemon/tickets.h"
 
 // Marks every block that is named or that a client holds, and returns the mark.
 uint64_t stats_mark_held(struct server *server);
-bool stats_all_marked(struct node *tree, uint64_t mark);
+bool stats_all_marked(const struct ticket *ticket, uint64_t mark);
 
 // Adds the largest holders to the last error's message.
 void stats_name_holders(struct server *server);

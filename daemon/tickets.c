@@ -36,7 +36,7 @@ static void expire(uv_timer_t *timer) {
             return;
         }
         if (!held) held = stats_mark_held(server);
-        if (!server->connection_count || !stats_all_marked(ticket_tree(ticket), held)) {
+        if (!server->connection_count || !stats_all_marked(ticket, held)) {
             ticket_free(server, ticket);
             continue;
         }

@@ -11,8 +11,4 @@ struct ticket {
     struct record *record;
 };
 
-static inline struct node *ticket_tree(const struct ticket *ticket) {
-    return ticket->record ? ticket->record->tree : ticket->tree;
-}
-
 void tickets_free(struct server *server);

@@ -2,18 +2,28 @@
 #pragma once
 
 #include <stdbool.h>
+#include <stdint.h>
 
 enum {
     PROTOCOL_VERSION = 1,
     MAX_FRAME = 16 << 20,
     MAX_STEPS = 64,
-    BOARD_WORDS = 1024, // 64-bit generation counts, in the memory that `board` shares
+    // The memory that `board` shares has this many 64-bit revisions, then as many counts of writes.
+    BOARD_WORDS = 1024,
+    BOARD_BYTES = 2 * BOARD_WORDS * sizeof(uint64_t),
 };
+
+// The word of the board that counts the writes to a block, and to a few others by chance.
+static inline int board_word_of(uint64_t segment, int64_t offset) {
+    uint64_t place = (segment << 48) + (uint64_t)offset;
+    return BOARD_WORDS + (int)(place * UINT64_C(0x9e3779b97f4a7c15) >> 54);
+}
 
 enum op_kind {
     OP_NOTICE,  // has no reply, and is served even after its sender has hung up
     OP_CALL,    // has one
     OP_CALL_FD, // has one, which brings a descriptor unless it is an error
+    OP_WAITS,   // has one, which may wait for other clients until it is cancelled
 };
 
 // X(NAME, name, kind)
@@ -22,11 +32,13 @@ enum op_kind {
     X(DERIVE, derive, CALL)                                                                        \
     X(ASSIGN, assign, CALL)                                                                        \
     X(RESERVE, reserve, CALL)                                                                      \
+    X(PUSH, push, WAITS)                                                                           \
+    X(POP, pop, WAITS)                                                                             \
     X(KEEP, keep, CALL)                                                                            \
     X(MAP, map, CALL_FD)                                                                           \
     X(PUT, put, CALL)                                                                              \
-    X(GET, get, CALL)                                                                              \
-    X(CLAIM, claim, CALL)                                                                          \
+    X(GET, get, WAITS)                                                                             \
+    X(CLAIM, claim, WAITS)                                                                         \
     X(CANCEL, cancel, NOTICE)                                                                      \
     X(DELETE, delete, CALL)                                                                        \
     X(CONTAINS, contains, CALL)                                                                    \
@@ -34,6 +46,10 @@ enum op_kind {
     X(REFRESH, refresh, CALL)                                                                      \
     X(COMMIT, commit, CALL)                                                                        \
     X(BOARD, board, CALL_FD)                                                                       \
+    X(QUEUE, queue, CALL)                                                                          \
+    X(JOIN, join, CALL)                                                                            \
+    X(FINISH, finish, CALL)                                                                        \
+    X(QUEUED, queued, CALL)                                                                        \
     X(TICKET, ticket, CALL)                                                                        \
     X(REDEEM, redeem, CALL)                                                                        \
     X(STATS, stats, CALL)                                                                          \
@@ -41,6 +57,7 @@ enum op_kind {
     X(PING, ping, CALL)                                                                            \
     X(HELLO, hello, CALL)                                                                          \
     X(LANE, lane, NOTICE)                                                                          \
+    X(LEAVE, leave, NOTICE)                                                                        \
     X(FORK, fork, NOTICE)                                                                          \
     X(INTRODUCE, introduce, NOTICE)
 

@@ -40,3 +40,26 @@ void convert(tensord_dtype to_dtype, char *to, int64_t to_step, tensord_dtype fr
         store(batch, to_dtype, to + done * to_step, to_step, length);
     }
 }
+
+bool convert_fits(tensord_dtype to_dtype, tensord_dtype from_dtype, const char *from, int64_t count,
+                  long double *misfit) {
+    bool is_signed = dtypes[to_dtype].family == FAMILY_INT;
+    int64_t bits = to_dtype == TENSORD_BOOL ? 1 : 8 * dtype_size(to_dtype) - is_signed;
+    long double largest = UINT64_MAX >> (64 - bits);
+    long double smallest = is_signed ? -largest - 1 : 0;
+    int64_t step = dtype_size(from_dtype);
+    struct number batch[BATCH];
+    for (int64_t done = 0; done < count; done += BATCH) {
+        int length = count - done < BATCH ? (int)(count - done) : BATCH;
+        load(batch, from_dtype, from + done * step, step, length);
+        for (const struct number *number = batch; number < batch + length; number++) {
+            *misfit = number->real;
+            if (from_dtype == TENSORD_UINT64) *misfit = (uint64_t)number->integer;
+            else if (number->is_integer) *misfit = number->integer;
+            if (!(*misfit >= smallest && *misfit <= largest)) return false;
+            if (fabs(number->real) < 0x1p62 && number->real != (double)(int64_t)number->real)
+                return false;
+        }
+    }
+    return true;
+}

@@ -33,6 +33,7 @@
     X(cuModuleLoadData, 2000)                                                                      \
     X(cuModuleGetFunction, 2000)                                                                   \
     X(cuLaunchKernel, 4000)                                                                        \
+    X(cuStreamCreate, 2000)                                                                        \
     X(cuStreamSynchronize, 2000)                                                                   \
     X(cuStreamWaitEvent, 3020)                                                                     \
     X(cuEventCreate, 2000)                                                                         \

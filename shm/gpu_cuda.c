@@ -31,7 +31,8 @@ static struct gpu {
     pthread_mutex_t lock; // makes each launch follow the one before
     _Atomic(CUcontext) context;
     CUfunction kernel;
-    CUevent launched;
+    CUevent launched, uploaded;
+    CUstream uploads;
     _Atomic(CUstream) last_stream;
 } gpus[TENSORD_MAX_DEVICES];
 
@@ -319,19 +320,24 @@ tensord_status gpu_follow(int device, void *stream) {
     return follow(gpu, stream);
 }
 
+// With the lock held: what has been queued on `stream` is from now on what others follow.
+static tensord_status lead(struct gpu *gpu, CUstream stream) {
+    if (!gpu->launched) TRY_CUDA(cuEventCreate, &gpu->launched, CU_EVENT_DISABLE_TIMING);
+    TRY_CUDA(cuEventRecord, gpu->launched, stream);
+    gpu->last_stream = stream ? stream : CU_STREAM_LEGACY;
+    return TENSORD_OK;
+}
+
 static tensord_status launch(struct gpu *gpu, CUstream stream, const struct gpu_argument *argument,
                              int64_t tiles) {
     CUmodule module = NULL;
-    if (!gpu->launched) TRY_CUDA(cuEventCreate, &gpu->launched, CU_EVENT_DISABLE_TIMING);
     if (!gpu->kernel) TRY_CUDA(cuModuleLoadData, &module, kernel_image);
     if (!gpu->kernel) TRY_CUDA(cuModuleGetFunction, &gpu->kernel, module, GPU_KERNEL_NAME);
     TRY(follow(gpu, stream));
     void *arguments[] = {(void *)argument};
     TRY_CUDA(cuLaunchKernel, gpu->kernel, (unsigned)tiles, 1, 1, GPU_THREADS, 1, 1, 0, stream,
              arguments, NULL);
-    TRY_CUDA(cuEventRecord, gpu->launched, stream);
-    gpu->last_stream = stream ? stream : CU_STREAM_LEGACY;
-    return TENSORD_OK;
+    return lead(gpu, stream);
 }
 
 tensord_status gpu_launch(int device, void *stream, const struct gpu_argument *argument,
@@ -351,6 +357,38 @@ tensord_status gpu_copy(int device, void *stream, bool uploads, char *to, const 
     if (uploads) TRY_CUDA(cuMemcpyHtoDAsync, address_of(to), from, (size_t)size, stream);
     else TRY_CUDA(cuMemcpyDtoHAsync, to, address_of(from), (size_t)size, stream);
     return TENSORD_OK;
+}
+
+static tensord_status open_uploads(struct gpu *gpu) {
+    if (!gpu->uploaded) TRY_CUDA(cuEventCreate, &gpu->uploaded, CU_EVENT_DISABLE_TIMING);
+    if (!gpu->uploads) TRY_CUDA(cuStreamCreate, &gpu->uploads, CU_STREAM_NON_BLOCKING);
+    return TENSORD_OK;
+}
+
+tensord_status gpu_upload(int device, char *to, const char *from, int64_t size) {
+    WITH_CONTEXT(device);
+    pthread_mutex_lock(&gpu->lock);
+    tensord_status status = open_uploads(gpu);
+    pthread_mutex_unlock(&gpu->lock);
+    TRY(status);
+    TRY_CUDA(cuMemcpyHtoDAsync, address_of(to), from, (size_t)size, gpu->uploads);
+    return TENSORD_OK;
+}
+
+static tensord_status await_uploads(struct gpu *gpu, CUstream stream) {
+    if (!gpu->uploads) return TENSORD_OK;
+    TRY_CUDA(cuEventRecord, gpu->uploaded, gpu->uploads);
+    TRY(follow(gpu, stream));
+    TRY_CUDA(cuStreamWaitEvent, stream, gpu->uploaded, 0);
+    return lead(gpu, stream);
+}
+
+tensord_status gpu_await_uploads(int device, void *stream) {
+    WITH_CONTEXT(device);
+    pthread_mutex_lock(&gpu->lock);
+    tensord_status status = await_uploads(gpu, stream);
+    pthread_mutex_unlock(&gpu->lock);
+    return status;
 }
 
 tensord_status gpu_finish_stream(int device, void *stream) {

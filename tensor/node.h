@@ -39,6 +39,7 @@ struct node {
             tensord_dtype dtype;
             unsigned flags;
             int device;
+            bool is_view; // made of another leaf in this process, and so perhaps only a part of it
             struct storage *storage; // NULL if empty, not placed yet, or in the caller's memory
             char *data;
         };

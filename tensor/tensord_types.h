@@ -15,6 +15,7 @@ enum {
     TENSORD_MAX_ENTRIES = 1 << 20, // in a tree, counting every member of every lazy stack
     TENSORD_MAX_DEVICES = 64,      // the CPU included
     TENSORD_MAX_NAME = 1024,       // bytes in a name or in one part of a key
+    TENSORD_QUEUE_SIZE = 8,        // items, unless another size is asked for
 };
 
 // The numbers are part of the protocol.
@@ -37,6 +38,8 @@ typedef enum tensord_status {
     TENSORD_E_SYSTEM = 15,      // a system call failed
     TENSORD_E_CONFLICT = 16,    // another process got there first
     TENSORD_E_DEVICE = 17,      // no CUDA driver, a GPU that cannot be seen, or a driver error
+    TENSORD_E_FINISHED = 18,    // the queue has ended
+    TENSORD_E_DESERTED = 19,    // a producer has gone without finishing, or every subscriber has
 } tensord_status;
 
 // A device is the CPU, or a GPU as this process numbers them.
@@ -67,7 +70,13 @@ enum { TENSORD_CPU = 0, TENSORD_ANY_DEVICE = -1 };
 typedef enum tensord_dtype { TENSORD_DTYPES(TENSORD_DTYPE_ENUM) TENSORD_DTYPE_COUNT } tensord_dtype;
 #undef TENSORD_DTYPE_ENUM
 
-typedef enum tensord_kind { TENSORD_LEAF, TENSORD_DICT, TENSORD_LAZY_STACK } tensord_kind;
+// The numbers are part of the protocol.
+typedef enum tensord_kind {
+    TENSORD_LEAF,
+    TENSORD_DICT,
+    TENSORD_LAZY_STACK,
+    TENSORD_QUEUE, // has no entries; see tensord_queue_open
+} tensord_kind;
 
 // Flags of a leaf.
 enum {

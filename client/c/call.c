@@ -33,7 +33,7 @@ static void release_untaken(struct call *call) {
 
 void call_drop(struct call **pointer) {
     struct call *call = *pointer;
-    if (!call) return;
+    if (!call || (call->is_ahead && call_abandon(call))) return;
     bool all_taken = true;
     for (size_t at = 0; at < call->grant_count; at++) {
         storage_unref(call->grants[at].block);
@@ -143,7 +143,7 @@ static tensord_status reply_open(struct slice body, struct reply **reply, uint64
                    &made->zone, &fields));
     *id = read_uint(&fields);
     uint64_t status = read_uint(&fields);
-    if (fields.left != 2 || status > TENSORD_E_DEVICE)
+    if (fields.left != 2 || status > TENSORD_E_DESERTED)
         return FAIL(TENSORD_E_PROTOCOL, "malformed reply");
     made->status = (tensord_status)status;
     made->value = (struct reader){fields.next++, 1, false};
@@ -192,9 +192,20 @@ void calls_receive(tensord_store *store) {
 }
 
 tensord_status call_run(struct call **pointer) {
-    struct call *call = *pointer;
+    TRY(frame_end(&(*pointer)->writer));
+    return call_finish(pointer);
+}
+
+tensord_status call_start(struct call *call) {
     TRY(frame_end(&call->writer));
+    call->is_ahead = true;
+    return call_send(call);
+}
+
+tensord_status call_finish(struct call **pointer) {
+    struct call *call = *pointer;
     TRY(call_exchange(pointer));
+    call->is_ahead = false;
     if (!call->reply)
         return FAIL(TENSORD_E_DISCONNECTED, "the request stayed with the parent process");
     if (call->reply->status) return reply_failure(call->reply);

@@ -25,6 +25,7 @@ struct call {
     struct call *next;
     uint64_t id;
     enum { CALL_WRITING, CALL_SENT, CALL_ABANDONED, CALL_ANSWERED } state;
+    bool is_ahead; // sent by call_start; it reads no private block
 
     struct reply *reply;
     struct reader value; // holds the one value of the reply
@@ -42,6 +43,10 @@ tensord_status call_new(tensord_store *store, enum op op, size_t arguments, stru
 // Sends the request, waits for the reply and maps its blocks. If the wait is cut short, the call
 // is left to the connection and `*call` becomes NULL.
 tensord_status call_run(struct call **call);
+
+// The two halves of call_run, to work ahead. Dropping the call in between abandons it.
+tensord_status call_start(struct call *call);
+tensord_status call_finish(struct call **call);
 
 struct grant *call_grant(const struct call *call, uint64_t id);
 // Reads the id of a granted hold and takes it over.

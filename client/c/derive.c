@@ -1,5 +1,6 @@
 #include "client/c/derive.h"
 
+#include "client/c/blocks.h"
 #include "client/c/device.h"
 #include "client/c/intake.h"
 #include "tensor/join.h"
@@ -30,19 +31,39 @@ tensord_status index_ready(tensord_store *store, const struct index *index) {
     return TENSORD_OK;
 }
 
+// A step that copies some leaves may give views of the others, in blocks that were held already.
+static tensord_status mark_view(struct node *leaf, void *context) {
+    struct call *call = context;
+    const struct held_block *block = block_in(call->store, leaf->storage);
+    leaf->is_view = block && !call_grant(call, block->hold_id);
+    return TENSORD_OK;
+}
+
+tensord_status derive_request(tensord_store *store, const struct snapshot *sources, size_t count,
+                              const struct step *step, struct call **call) {
+    TRY(call_new(store, OP_DERIVE, 2, call));
+    write_list(&(*call)->writer, count);
+    for (size_t at = 0; at < count; at++) write_source(*call, &sources[at]);
+    write_list(&(*call)->writer, 1);
+    write_step(&(*call)->writer, step, &(*call)->blocks);
+    return TENSORD_OK;
+}
+
+tensord_status derive_result(struct call *call, const struct node *source, tensord_value **result) {
+    struct reader results = read_list(&call->value);
+    struct reader fields = read_list(&results);
+    return value_from_tree(call, &fields, source, result);
+}
+
 static tensord_status derive_in_daemon(tensord_store *store, const struct snapshot *sources,
                                        size_t count, const struct step *step,
                                        tensord_value **result) {
     AUTO_CALL struct call *call = NULL;
-    TRY(call_new(store, OP_DERIVE, 2, &call));
-    write_list(&call->writer, count);
-    for (size_t at = 0; at < count; at++) write_source(call, &sources[at]);
-    write_list(&call->writer, 1);
-    write_step(&call->writer, step, &call->blocks);
+    TRY(derive_request(store, sources, count, step, &call));
     TRY(call_run(&call));
-    struct reader results = read_list(&call->value);
-    struct reader fields = read_list(&results);
-    return value_from_tree(call, &fields, sources[0].node, result);
+    TRY(derive_result(call, sources[0].node, result));
+    if (step->kind != STEP_INDEX) tree_visit((*result)->node, mark_view, call);
+    return TENSORD_OK;
 }
 
 // Only steps with one result ever move bytes.

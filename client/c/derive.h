@@ -6,6 +6,11 @@
 // Applies a step with one result to a tree of `store`'s.
 tensord_status derive_node(tensord_store *store, struct node **tree, const struct step *step);
 
+// The two ends of a step with one result that the daemon runs. Its index must be ready.
+tensord_status derive_request(tensord_store *store, const struct snapshot *sources, size_t count,
+                              const struct step *step, struct call **call);
+tensord_status derive_result(struct call *call, const struct node *source, tensord_value **result);
+
 // An index in the planner's terms. Its arrays point at the caller's memory until index_ready.
 struct own_index {
     struct index index;

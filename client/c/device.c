@@ -88,14 +88,16 @@ tensord_status tensord_to(tensord_value *value, int device, tensord_value **resu
     if (!value->store) return FAIL(TENSORD_E_VALUE, "only data that is in a store can be moved");
     AUTO_SNAPSHOT struct snapshot tree = {0};
     TRY(intake_value_to(value->store, INTAKE_SHARE, device, value, &tree));
-    return value_new(value->store, node_take(&tree.node), result);
+    TRY(value_new(value->store, node_take(&tree.node), result));
+    if (value->extras) (*result)->extras = node_ref(value->extras);
+    return TENSORD_OK;
 }
 
 tensord_status tensord_array_ready(const tensord_array *array, void *stream) {
     return array->device ? gpu_follow(array->device, stream) : TENSORD_OK;
 }
 
-struct pinning {
+struct placing {
     tensord_store *store;
     int device;
     struct plan *plan;
@@ -104,26 +106,26 @@ struct pinning {
 // Memory is pinned by the page, and a block smaller than one shares it with others. A read-only
 // leaf would reach torch through another mapping than the one that is pinned.
 static tensord_status move_if_small(struct node *leaf, void *context, struct node **result) {
-    struct pinning *pinning = context;
-    const struct held_block *block = block_in(pinning->store, leaf->storage);
+    struct placing *placing = context;
+    const struct held_block *block = block_in(placing->store, leaf->storage);
     if (block && !leaf->device &&
         (block->storage.size < host_page_size() || leaf->flags & TENSORD_READONLY))
-        return plan_clone(leaf, pinning->plan, result);
+        return plan_clone(leaf, placing->plan, result);
     *result = node_ref(leaf);
     return TENSORD_OK;
 }
 
 static tensord_status pin_leaf(struct node *leaf, void *context) {
-    const struct pinning *pinning = context;
-    struct held_block *block = block_in(pinning->store, leaf->storage);
+    const struct placing *placing = context;
+    struct held_block *block = block_in(placing->store, leaf->storage);
     int none = 0;
-    if (!block || leaf->device ||
-        !atomic_compare_exchange_strong(&block->pinned_by, &none, pinning->device))
+    if (!block || leaf->device || block->storage.size < host_page_size() ||
+        !atomic_compare_exchange_strong(&block->pinned_by, &none, placing->device))
         return TENSORD_OK;
     // An earlier hold on the same block may still be pinned, and waiting for the reaper.
-    if (block->is_published) reaper_catch_up(pinning->store, true);
+    if (block->is_published) reaper_catch_up(placing->store, true);
     void *paused = runtime_pause();
-    tensord_status status = gpu_pin(pinning->device, block->storage.data, block->storage.size);
+    tensord_status status = gpu_pin(placing->device, block->storage.data, block->storage.size);
     runtime_resume(paused);
     if (status) block->pinned_by = 0;
     return status;
@@ -136,13 +138,35 @@ tensord_status tensord_pin_memory(tensord_value *value, int device, tensord_valu
     AUTO_SNAPSHOT struct snapshot tree = {0};
     AUTO_NODE struct node *pinned = NULL;
     AUTO_PLAN struct plan plan = local_plan(value->store);
-    struct pinning pinning = {value->store, device, &plan};
+    struct placing placing = {value->store, device, &plan};
     TRY(value_snapshot(value, &tree));
-    TRY(tree_map(tree.node, move_if_small, &pinning, &pinned));
+    TRY(tree_map(tree.node, move_if_small, &placing, &pinned));
     for (int at = 0; at < plan.block_count; at++)
         if (plan.block_sizes[at] < host_page_size()) plan.block_sizes[at] = host_page_size();
     TRY(local_place(value->store, &plan, false));
     TRY(local_run(value->store, &plan, false));
-    TRY(tree_visit(pinned, pin_leaf, &pinning));
-    return value_new(value->store, node_take(&pinned), result);
+    TRY(tree_visit(pinned, pin_leaf, &placing));
+    TRY(value_new(value->store, node_take(&pinned), result));
+    if (value->extras) (*result)->extras = node_ref(value->extras);
+    return TENSORD_OK;
+}
+
+static tensord_status plan_move(struct node *leaf, void *context, struct node **moved) {
+    struct placing *placing = context;
+    if (leaf->device != placing->device)
+        return plan_copy_to(placing->plan, leaf, placing->device, moved);
+    *moved = node_ref(leaf);
+    return TENSORD_OK;
+}
+
+// The pinned blocks outlast the copies, since the reaper waits for those before it lets go.
+tensord_status device_start_upload(tensord_store *store, int device, struct node **tree) {
+    AUTO_PLAN struct plan plan = local_plan(store);
+    AUTO_NODE struct node *moved = NULL;
+    TRY(tree_map(*tree, plan_move, &(struct placing){store, device, &plan}, &moved));
+    TRY(tree_visit(*tree, pin_leaf, &(struct placing){store, device}));
+    TRY(local_place(store, &plan, false));
+    TRY(local_start_uploads(store, &plan));
+    node_replace(tree, node_take(&moved));
+    return TENSORD_OK;
 }

@@ -13,3 +13,7 @@ typedef tensord_status host_deriver(tensord_store *store, const struct snapshot 
 tensord_status derive_on_device(tensord_store *store, const struct snapshot *sources, size_t count,
                                 const struct step *step, host_deriver *derive,
                                 tensord_value **result);
+
+// Replaces `*tree` by a copy on a GPU, which is uploaded beside the caller's work and is there
+// after gpu_await_uploads. Nothing may write to the tree meanwhile.
+tensord_status device_start_upload(tensord_store *store, int device, struct node **tree);

@@ -92,6 +92,7 @@ static void settle_child(tensord_store *store) {
     store->channel.deaf = store->child_socket < 0;
     store->frozen_epoch = 0;
     store->child = 0;
+    store->generation++;
     pthread_cond_init(&store->changed, NULL);
     store->uses -= store->has_courier;
     calls_forget(store);

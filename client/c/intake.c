@@ -20,9 +20,19 @@ static int device_for(const struct intaker *intaker, const struct node *leaf) {
     return intaker->device == TENSORD_ANY_DEVICE ? leaf->device : intaker->device;
 }
 
+// Whether the intake leaves a leaf that is in the store where it is.
+static bool may_share(const struct intaker *intaker, struct node *leaf) {
+    if (intaker->how <= INTAKE_OWN && leaf->flags & TENSORD_READONLY) return false;
+    if (intaker->how != INTAKE_PASS) return true;
+    pthread_mutex_lock(&intaker->store->lock);
+    bool passes = !leaf->is_view && blocks_are_private(intaker->store, leaf);
+    pthread_mutex_unlock(&intaker->store->lock);
+    return passes;
+}
+
 static bool is_stored(const struct intaker *intaker, struct node *leaf) {
     if (leaf->device != device_for(intaker, leaf)) return false;
-    if (intaker->how == INTAKE_OWN && leaf->flags & TENSORD_READONLY) return false;
+    if (!may_share(intaker, leaf)) return false;
     if (!node_numel(leaf)) return true;
     return block_in(intaker->store, leaf->storage) &&
            (intaker->how != INTAKE_INDEX || leaf_is_contiguous(leaf));
@@ -102,8 +112,7 @@ static tensord_status recognise_all(struct intaker *intaker, struct node **tree)
 // The daemon copies what is its own already, in one request, so that no write can tear it.
 static bool is_for_daemon(struct node *leaf, const void *context) {
     const struct intaker *intaker = context;
-    bool must_copy = intaker->how == INTAKE_COPY ||
-                     (intaker->how == INTAKE_OWN && leaf->flags & TENSORD_READONLY);
+    bool must_copy = intaker->how == INTAKE_COPY || !may_share(intaker, leaf);
     return must_copy && !leaf->device && !device_for(intaker, leaf) &&
            block_in(intaker->store, leaf->storage);
 }
@@ -158,7 +167,7 @@ tensord_status intake_value_to(tensord_store *store, enum intake how, int device
     bool passes = store && is_sibling(store, value->store);
     TRY(passes ? pass_over(store, value, snapshot) : value_snapshot(value, snapshot));
     if (!store) return TENSORD_OK;
-    if ((passes || value->store == store) && how != INTAKE_COPY &&
+    if ((passes || value->store == store) && how > INTAKE_PASS &&
         (device == TENSORD_ANY_DEVICE || device == sole_device(node_devices(snapshot->node))) &&
         (how != INTAKE_OWN || !tree_visit(snapshot->node, refuse_readonly, NULL)))
         return TENSORD_OK;

@@ -5,6 +5,7 @@
 
 enum intake {
     INTAKE_COPY,  // every leaf gets new memory
+    INTAKE_PASS,  // except one that is whole, and that no other process can reach
     INTAKE_OWN,   // a leaf that is in the store already is shared, unless it is read-only
     INTAKE_SHARE, // even then
     INTAKE_SEND,  // likewise, but a small total stays outside, contiguous, to be sent inline

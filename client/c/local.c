@@ -148,6 +148,40 @@ tensord_status local_run(tensord_store *store, struct plan *plan, bool waits) {
     return waits ? finish_streams(launched) : TENSORD_OK;
 }
 
+tensord_status local_start_uploads(tensord_store *store, struct plan *plan) {
+    for (struct job *job = plan->preparations.first; job; job = job->next) {
+        if (job->from.device || !job->to.device) {
+            TRY(prepare(store, plan, job));
+            continue;
+        }
+        void *paused = runtime_pause();
+        tensord_status status =
+            gpu_upload(job->to.device, side_start(&job->to), side_start(&job->from), job->width);
+        runtime_resume(paused);
+        TRY(status);
+    }
+    plan->preparations = (struct job_list){0};
+    return local_run(store, plan, false);
+}
+
+tensord_status local_read(tensord_store *store, const tensord_array *array, tensord_dtype dtype,
+                          void *values) {
+    AUTO_PLAN struct plan plan = local_plan(store);
+    AUTO_NODE struct node *given = NULL;
+    AUTO_NODE struct node *readable = NULL;
+    AUTO_NODE struct node *target = NULL;
+    TRY(leaf_of(array, &given));
+    TRY(plan_read(&plan, given, &readable));
+    TRY(leaf_of(&(tensord_array){values, dtype, array->ndim, array->shape}, &target));
+    struct layout to;
+    struct layout from;
+    layout_of(target, &to);
+    layout_of(readable, &from);
+    TRY(plan_copy(&plan, &to, &from, NULL));
+    run_on_cpu(&plan);
+    return TENSORD_OK;
+}
+
 static tensord_status download(void *store, struct node *leaf, struct node **copy) {
     AUTO_PLAN struct plan plan = local_plan(store);
     TRY(plan_copy_to(&plan, leaf, TENSORD_CPU, copy));

@@ -14,3 +14,9 @@ struct plan local_plan(tensord_store *store);
 tensord_status local_place(tensord_store *store, struct plan *plan, bool host_on_heap);
 // Host work and transfers have ended when this returns. Kernels have only if it `waits`.
 tensord_status local_run(tensord_store *store, struct plan *plan, bool waits);
+// Like local_run, except that uploads only start, on the stream of gpu_upload.
+tensord_status local_start_uploads(tensord_store *store, struct plan *plan);
+
+// Copies an array of the caller's, wherever it is, to contiguous `values` of another dtype.
+tensord_status local_read(tensord_store *store, const tensord_array *array, tensord_dtype dtype,
+                          void *values);

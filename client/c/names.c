@@ -90,7 +90,8 @@ tensord_status tensord_get(tensord_store *store, const char *name,
 }
 
 tensord_status tensord_get_or_create(tensord_store *store, const char *name, const char *tag,
-                                     tensord_loader *load, void *context, tensord_value **value) {
+                                     tensord_load_function *load, void *context,
+                                     tensord_value **value) {
     AUTO_CALL struct call *call = NULL;
     TRY(call_about(store, OP_CLAIM, name, 1, &call));
     write_string(&call->writer, tag ? tag : "");

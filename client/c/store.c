@@ -66,7 +66,7 @@ static void hang_up(tensord_store *store) {
     store->channel.deaf = true;
 
     void *board = (void *)atomic_exchange(&store->board, NULL);
-    if (board) munmap(board, BOARD_WORDS * sizeof(uint64_t));
+    if (board) munmap(board, BOARD_BYTES);
 }
 
 void store_unuse(tensord_store *store) {
@@ -96,6 +96,7 @@ void tensord_shutdown(tensord_store *store) {
     pid_t child = store->child;
     store->child = 0;
     if (child) store->channel.deaf = true;
+    if (was_open && store->has_leases) notice_send(store, OP_LEAVE, NULL);
     mappings_trim(store);
     pthread_cond_broadcast(&store->changed);
     pthread_cond_signal(&store->reaper.has_work);

@@ -31,6 +31,7 @@ struct tensord_store {
     bool started;
     _Atomic(const _Atomic uint64_t *) board;
     atomic_bool closed;
+    atomic_bool has_leases; // others may be waiting on this connection, so closing must tell them
     _Atomic uint64_t last_id;
 
     pthread_mutex_t lock; // guards the rest
@@ -53,6 +54,7 @@ struct tensord_store {
     uint64_t epoch;        // counts forks
     uint64_t frozen_epoch; // holds from before it are shared with a child, and never released
     int child_socket;      // during a fork
+    atomic_int generation; // grows in the child of a fork, which inherits no lease or stream
 };
 
 struct hold {

@@ -114,9 +114,10 @@ tensord_status tensord_get(tensord_store *store, const char *name,
 
 // One caller runs `load` while the others wait; if it fails or dies, another takes over. What
 // `load` gives is named and freed. Data stored under another `tag`, which may be NULL, is reloaded.
-typedef tensord_status tensord_loader(void *context, tensord_value **data);
+typedef tensord_status tensord_load_function(void *context, tensord_value **data);
 tensord_status tensord_get_or_create(tensord_store *store, const char *name, const char *tag,
-                                     tensord_loader *load, void *context, tensord_value **value);
+                                     tensord_load_function *load, void *context,
+                                     tensord_value **value);
 
 // Whether the array lies in memory that this connection holds.
 bool tensord_owns(tensord_store *store, const tensord_array *array);
@@ -272,6 +273,10 @@ tensord_status tensord_assign(tensord_value *value, const tensord_index *index, 
                               tensord_value *source);
 // Writes into one entry, or with a NULL key into the whole value. It creates no keys.
 tensord_status tensord_assign_entry(tensord_value *value, tensord_key key, tensord_value *source);
+// Writes `row` straight into position `at` of the first dimension, to fill new data from several
+// processes: ordering is yours. Its keys and shapes must be exactly a row's, and integer and
+// boolean leaves take only values that they can hold.
+tensord_status tensord_write_row(tensord_value *value, int64_t at, tensord_value *row);
 // Writes a single number into all of one entry.
 tensord_status tensord_fill_entry(tensord_value *value, tensord_key key,
                                   const tensord_array *number);
@@ -351,6 +356,100 @@ tensord_status tensord_lazy_stack(tensord_value *const *parts, size_t count, int
 // Stacks densely each level that allows it, and the others lazily.
 tensord_status tensord_maybe_dense_stack(tensord_value *const *parts, size_t count, int64_t dim,
                                          tensord_value **result);
+
+// Streams of batches, which are made ahead of time. One thread at a time may use a stream.
+
+typedef struct tensord_stream tensord_stream;
+
+// The next batch, which is private, or NULL after the last. After a failure it may be asked again.
+tensord_status tensord_next(tensord_stream *stream, tensord_value **batch);
+// At any point. Batches stay valid.
+void tensord_stream_free(tensord_stream *stream);
+// What a batch has beside its keys: "ids", an int64 on the host for each row.
+tensord_status tensord_extra(tensord_value *batch, const char *name, tensord_array *array);
+// Gives a batch that no other thread is using a copy of `array` as one of those.
+tensord_status tensord_set_extra(tensord_value *batch, const char *name,
+                                 const tensord_array *array);
+
+// Loaders. docs/loading.md has the rules.
+
+typedef struct tensord_loader tensord_loader;
+
+typedef struct tensord_loader_options {
+    int64_t batch_size;
+    bool shuffle, drop_last;
+    uint64_t seed;
+    int64_t rank, world_size; // a world size of 0 means 1
+    const tensord_key *keys;  // NULL for all
+    size_t key_count;
+    const tensord_array *weights; // one for each row, to draw with replacement; or NULL
+    bool moves;                   // whether batches go to `device`, or stay where the source is
+    bool pins;                    // or stay on the host, pinned through the context of `device`
+    int device;
+} tensord_loader_options;
+
+// The source is `name`, or if that is NULL `value`.
+tensord_status tensord_loader_new(tensord_store *store, const char *name, tensord_value *value,
+                                  const tensord_loader_options *options, tensord_loader **loader);
+// Its streams stay valid.
+void tensord_loader_free(tensord_loader *loader);
+// The steps of a whole epoch.
+tensord_status tensord_loader_length(tensord_loader *loader, int64_t *steps);
+
+// How far the batches that were taken reach. It is the same on every rank.
+typedef struct tensord_position {
+    uint64_t seed;
+    int64_t epoch, step;
+    int64_t rows;   // taken by all ranks; below 0 if the epoch starts with rows left from the last
+    int64_t length; // of the source; 0 if it does not matter
+} tensord_position;
+
+tensord_position tensord_loader_tell(tensord_loader *loader);
+// Where the next pass starts.
+tensord_status tensord_loader_seek(tensord_loader *loader, const tensord_position *position);
+// Has the next pass start that epoch, unless it is about to go on within it.
+tensord_status tensord_loader_set_epoch(tensord_loader *loader, int64_t epoch);
+
+// Makes batches in the daemon's place, to transform them. Serial numbers grow, and one that is
+// passed over by `collect` is not wanted any more. Without `waits`, that may give NULL.
+typedef struct tensord_maker {
+    void *context;
+    int ahead; // how many batches to order before they are needed
+    tensord_status (*order)(void *context, int64_t serial, tensord_value *source,
+                            const tensord_array *rows, const tensord_position *position);
+    tensord_status (*collect)(void *context, int64_t serial, bool waits, tensord_value **batch);
+} tensord_maker;
+
+// Begins a pass: at the position that was set, and otherwise of the next epoch. `maker` may be
+// NULL.
+tensord_status tensord_loader_pass(tensord_loader *loader, const tensord_maker *maker,
+                                   tensord_stream **stream);
+
+// Queues. docs/queues.md has the rules.
+
+typedef struct tensord_queue tensord_queue;
+
+// A number that is 0 takes its default, or with `exist_ok` whatever the queue has.
+typedef struct tensord_queue_options {
+    int64_t maxsize;     // TENSORD_QUEUE_SIZE
+    int64_t producers;   // 1
+    int64_t subscribers; // none, so that each item goes to one consumer
+    bool exist_ok;
+} tensord_queue_options;
+
+// Gives what tensord_get would: a value to open or to send. `name` and `options` may be NULL.
+tensord_status tensord_queue_new(tensord_store *store, const char *name,
+                                 const tensord_queue_options *options, tensord_value **value);
+// An end of the queue. From its first get until it is closed, it is one of the subscribers.
+tensord_status tensord_queue_open(tensord_value *value, tensord_queue **queue);
+void tensord_queue_close(tensord_queue *queue);
+// Waits for room. Whole leaves of a private result are passed on, and all others are copied.
+tensord_status tensord_queue_put(tensord_queue *queue, tensord_value *item);
+// Waits for an item. Gives NULL once every producer has finished and the queue is drained.
+tensord_status tensord_queue_get(tensord_queue *queue, tensord_value **item);
+// Each producer calls this once.
+tensord_status tensord_queue_finish(tensord_queue *queue);
+tensord_status tensord_queue_length(tensord_queue *queue, int64_t *items);
 
 #pragma GCC visibility pop
 #ifdef __cplusplus

@@ -25,8 +25,10 @@ static void write_places(struct writer *writer, const tensord_value *value, size
 tensord_status tensord_ticket(tensord_value *value, void **ticket, size_t *length) {
     if (!value->store) return FAIL(TENSORD_E_VALUE, "only data that is in a store can be sent");
     AUTO_SNAPSHOT struct snapshot tree = {0};
-    TRY(value_snapshot(value, &tree));
-    TRY(blocks_publish(value->store, tree.node));
+    if (!value_is_service(value)) {
+        TRY(value_snapshot(value, &tree));
+        TRY(blocks_publish(value->store, tree.node));
+    }
     AUTO_VALUE tensord_value *root = value_attached_root(value);
     AUTO_CALL struct call *call = NULL;
     TRY(call_new(value->store, OP_TICKET, 2, &call));

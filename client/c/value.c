@@ -27,6 +27,7 @@ void tensord_free(tensord_value *value) {
     hold_unref(value->kept);
     if (value->attachment) hold_unref(value->attachment->record);
     node_unref(value->node);
+    node_drop(&value->extras);
     tensord_free(value->parent);
     store_unref(value->store);
     free(value->attachment);
@@ -34,7 +35,7 @@ void tensord_free(tensord_value *value) {
     free(value);
 }
 
-static const char **key_copy(tensord_key key) {
+const char **key_copy(tensord_key key) {
     size_t depth = 0;
     size_t bytes = 0;
     for (; key[depth]; depth++) bytes += strlen(key[depth]) + 1;
@@ -88,10 +89,10 @@ tensord_status board_ensure(tensord_store *store) {
     TRY(call_new(store, OP_BOARD, 0, &call));
     TRY(call_run(&call));
     char *mapped = NULL;
-    TRY(memfd_map(call->fd, BOARD_WORDS * sizeof(uint64_t), &mapped));
+    TRY(memfd_map(call->fd, BOARD_BYTES, &mapped));
     const _Atomic uint64_t *none = NULL;
     if (!atomic_compare_exchange_strong(&store->board, &none, (_Atomic uint64_t *)mapped))
-        munmap(mapped, BOARD_WORDS * sizeof(uint64_t));
+        munmap(mapped, BOARD_BYTES);
     return TENSORD_OK;
 }
 
@@ -107,6 +108,7 @@ tensord_status value_from_record(struct call *call, bool readonly, const struct 
     AUTO_VALUE tensord_value *made = NULL;
     TRY(value_from_tree(call, &fields, similar, &made));
     made->readonly = readonly;
+    if (fields.left) made->kind = (tensord_kind)read_uint(&fields);
     made->attachment = malloc(sizeof attachment);
     if (!made->attachment) return FAIL_NOMEM();
     memcpy(made->attachment, &attachment, sizeof attachment);
@@ -196,6 +198,7 @@ static tensord_status follow_parent(tensord_value *value) {
 
 // Takes the lock with `value` up to date, unless it fails.
 static tensord_status lock_current(tensord_value *value) {
+    if (value_is_service(value)) return FAIL(TENSORD_E_TYPE, "expected a TensorDict, not a queue");
     values_lock();
     if (is_behind(root_of(value))) {
         AUTO_VALUE tensord_value *root = value_ref(root_of(value));

@@ -21,6 +21,7 @@ struct tensord_value {
     bool readonly;
     bool was_nested;
     struct attachment *attachment;
+    struct node *extras;    // a dict of what a batch has beside its keys, or NULL
     _Atomic uint64_t stamp; // counts the changes to `node`
 
     // The rest is guarded by the values' lock.
@@ -61,6 +62,10 @@ static inline tensord_status value_check_writable(const tensord_value *value) {
     return value->readonly ? FAIL(TENSORD_E_READONLY, "the handle is read-only") : TENSORD_OK;
 }
 
+static inline bool value_is_service(const tensord_value *value) {
+    return value->kind >= TENSORD_QUEUE;
+}
+
 static inline tensord_status check_branch(const struct node *node) {
     return is_leaf(node) ? FAIL(TENSORD_E_TYPE, "expected a TensorDict, not a leaf") : TENSORD_OK;
 }
@@ -72,6 +77,9 @@ static inline tensord_status check_device_number(int device) {
 
 #define AUTO_VALUE CLEANUP(value_drop)
 static inline void value_drop(tensord_value **value) { tensord_free(*value); }
+
+// One allocation, or NULL.
+const char **key_copy(tensord_key key);
 
 void values_lock(void);
 void values_unlock(void);

@@ -85,7 +85,7 @@ static tensord_status check_open(const struct call *call) {
 }
 
 static bool waits_for_others(const struct call *call) {
-    return call->op == OP_GET || call->op == OP_CLAIM;
+    return op_infos[call->op].kind == OP_WAITS;
 }
 
 static tensord_status await(struct wait *wait, struct call *call) {
@@ -104,7 +104,7 @@ static tensord_status await(struct wait *wait, struct call *call) {
         if (now >= wait->deadline && cancelled)
             return FAIL(TENSORD_E_TIMEOUT, "the daemon at %s did not answer in time",
                         QUOTED(store->socket));
-        if (now >= wait->deadline) { // the daemon says whether the name came first
+        if (now >= wait->deadline) { // the daemon says whether the answer came first
             notice_send(store, OP_CANCEL, &call->id);
             cancelled = true;
             wait->deadline = now + GRACE_NANOSECONDS;
@@ -185,6 +185,48 @@ static tensord_status send_request(struct wait *wait, struct call *call) {
     return TENSORD_OK;
 }
 
+// The caller must give up the call's use of the store, once it has let go of the lock.
+static bool abandon_locked(struct call *call) {
+    if (call->state != CALL_SENT) return false;
+    call->state = CALL_ABANDONED;
+    if (waits_for_others(call)) notice_send(call->store, OP_CANCEL, &call->id);
+    send_courier(call->store);
+    return true;
+}
+
+// With the lock held: takes in the replies that are in the lane, without a system call.
+static bool has_answer(struct call *call) {
+    tensord_store *store = call->store;
+    if (call->state == CALL_SENT && !store->has_reader && channel_lane_has_bytes(&store->channel))
+        calls_receive(store);
+    return call->state == CALL_ANSWERED;
+}
+
+bool call_is_answered(struct call *call) {
+    pthread_mutex_lock(&call->store->lock);
+    bool is_answered = has_answer(call);
+    pthread_mutex_unlock(&call->store->lock);
+    return is_answered;
+}
+
+bool call_abandon(struct call *call) {
+    tensord_store *store = call->store;
+    pthread_mutex_lock(&store->lock);
+    bool is_abandoned = !has_answer(call) && abandon_locked(call);
+    pthread_mutex_unlock(&store->lock);
+    if (is_abandoned) store_unuse(store);
+    return is_abandoned;
+}
+
+tensord_status call_send(struct call *call) {
+    struct wait wait = {call->store, .has_runtime = true};
+    pthread_mutex_lock(&call->store->lock);
+    tensord_status status = send_request(&wait, call);
+    if (buffer_length(&call->store->channel.out)) send_courier(call->store);
+    wait_unlock(&wait);
+    return status;
+}
+
 tensord_status call_exchange(struct call **pointer) {
     struct call *call = *pointer;
     tensord_store *store = call->store;
@@ -194,14 +236,9 @@ tensord_status call_exchange(struct call **pointer) {
         if (wait.deadline < earliest) wait.deadline = earliest;
     }
     pthread_mutex_lock(&store->lock);
-    tensord_status status = send_request(&wait, call);
-    if (!status) status = await(&wait, call);
-    if (call->state == CALL_SENT) {
-        call->state = CALL_ABANDONED;
-        *pointer = NULL;
-        if (waits_for_others(call)) notice_send(store, OP_CANCEL, &call->id);
-        send_courier(store);
-    }
+    tensord_status status = call->is_ahead ? check_open(call) : send_request(&wait, call);
+    if (!status && !has_answer(call)) status = await(&wait, call);
+    if (abandon_locked(call)) *pointer = NULL;
     wait_unlock(&wait);
     if (!*pointer) store_unuse(store);
     return status;

@@ -2,8 +2,12 @@
 
 #include "client/c/call.h"
 
-// Sends a call's frame and waits for its reply. Sets `*call` to NULL if it gives up waiting.
+tensord_status call_send(struct call *call);
+// Sends the call unless it has been, and waits for its reply. Sets `*call` to NULL if it gives up.
 tensord_status call_exchange(struct call **call);
+bool call_is_answered(struct call *call);
+// Leaves the call to the connection if its reply is still to come, and says whether it has.
+bool call_abandon(struct call *call);
 
 // These need the store's lock. A notice has one argument or none, and never waits.
 void notice_send(tensord_store *store, enum op op, const uint64_t *argument);

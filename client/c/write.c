@@ -17,12 +17,18 @@ static void write_free(struct write *write) {
     snapshot_free(&write->source);
 }
 
+static bool has_requests(const tensord_store *store) {
+    const struct call *call = store->calls;
+    while (call && call->is_ahead) call = call->next;
+    return call;
+}
+
 // Nobody else can see memory that only this process holds, so that needs no staging and no daemon.
 // Requests from other threads are kept out meanwhile.
 static bool begin_private(const struct write *write) {
     tensord_store *store = write->value->store;
     pthread_mutex_lock(&store->lock);
-    bool may_write = !store->calls && !store->writing && !store->closed && !store->failure &&
+    bool may_write = !has_requests(store) && !store->writing && !store->closed && !store->failure &&
                      blocks_are_private(store, write->target.node) &&
                      blocks_are_private(store, write->source.node);
     store->writing |= may_write;

@@ -36,6 +36,19 @@ bool parse_key(PyObject *object, struct key *key) {
     return true;
 }
 
+bool parse_keys(PyObject *names, void **keys, size_t *count) {
+    if (!PyTuple_Check(names)) return fail(TENSORD_E_TYPE, "expected a tuple of keys");
+    *count = (size_t)PyTuple_Size(names);
+    tensord_key *list = *keys = PyMem_Malloc(*count * (sizeof(tensord_key) + sizeof(struct key)));
+    if (!list) return PyErr_NoMemory();
+    struct key *parsed = (struct key *)(list + *count);
+    for (size_t at = 0; at < *count; at++) {
+        if (!parse_key(PyTuple_GetItem(names, (Py_ssize_t)at), &parsed[at])) return false;
+        list[at] = parsed[at].parts;
+    }
+    return true;
+}
+
 // Every array has __index__, but only one without dimensions has no length.
 static bool is_one_integer(PyObject *object) {
     if (PyLong_Check(object)) return true;
@@ -184,6 +197,26 @@ static bool read_value(struct reading reading, PyObject *object, PyObject *key,
 bool parse_value(PyObject *object, PyObject *key, enum framework framework, Keeper *keeper,
                  tensord_value **value) {
     return read_value((struct reading){framework, keeper, 0}, object, key, value);
+}
+
+bool parse_data(PyObject *object, PyObject *batch_size, enum framework framework, Keeper *keeper,
+                tensord_value **data) {
+    if (!parse_value(object, Py_None, framework, keeper, data)) return false;
+    if (tensord_kind_of(*data) == TENSORD_LEAF)
+        return fail(TENSORD_E_TYPE,
+                    "the data must be a dict of arrays or a TensorDict, not one array");
+    if (batch_size == Py_None) return true;
+    AUTO_INTS struct ints sizes = {0};
+    AUTO_VALUE tensord_value *given = *data; // perhaps a handle's, which must not change
+    *data = NULL;
+    return parse_ints(batch_size, &sizes) && succeeded(tensord_exclude(given, NULL, 0, data)) &&
+           succeeded(tensord_set_batch_size(*data, (int)sizes.count, sizes.values));
+}
+
+bool parse_array(PyObject *object, Keeper *keeper, struct borrowed *array) {
+    if (borrow_array(object, array)) return true;
+    PyObject *plain = keep(keeper, call_helper("one_array", "(OOi)", object, Py_None, NUMPY));
+    return plain && (borrow_array(plain, array) || refuse_array(object, Py_None));
 }
 
 // The number lives in a bytes object, which the keeper has.

@@ -2,6 +2,7 @@
 #include "native.h"
 
 PyObject *handle_new(struct home home, tensord_value *value) {
+    if (tensord_kind_of(value) >= TENSORD_QUEUE) return service_new(home, value);
     bool lazy = tensord_kind_of(value) == TENSORD_LAZY_STACK;
     Handle *self = (Handle *)PyType_GenericAlloc(lazy ? lazy_class : dict_class, 0);
     if (!self) {
@@ -31,13 +32,11 @@ static int handle_clear(Handle *self) {
 }
 
 static void handle_dealloc(Handle *self) {
-    PyTypeObject *type = Py_TYPE((PyObject *)self);
     PyObject_GC_UnTrack(self);
     forget_entries(self);
     tensord_free(self->value);
     Py_XDECREF(self->home.store);
-    ((freefunc)PyType_GetSlot(type, Py_tp_free))(self);
-    Py_DECREF(type);
+    object_free(self);
 }
 
 PyObject *handle_get(Handle *self, PyObject *const *arguments, Py_ssize_t count) {
@@ -138,6 +137,15 @@ static PyObject *get_framework(Handle *self, void *unused) {
     return PyLong_FromLong(self->home.framework);
 }
 
+static PyObject *get_extra(Handle *self, void *name) {
+    tensord_array array;
+    if (!tensord_extra(self->value, name, &array))
+        return framework_array(&array, self->home.framework);
+    return PyErr_Format(PyExc_AttributeError,
+                        "this TensorDict has no .%s; only a batch from a loader has",
+                        (const char *)name);
+}
+
 static PyGetSetDef properties[] = {
     {"batch_size", (getter)get_batch_size, (setter)set_batch_size,
      "The leading sizes that all entries share."},
@@ -145,6 +153,7 @@ static PyGetSetDef properties[] = {
     {"version", (getter)get_version, NULL,
      "For `store.get(name, newer_than=)`; 0 unless attached."},
     {"store", (getter)get_store, NULL, "The store that this is in."},
+    {"ids", (getter)get_extra, NULL, "The source row of each element of a batch.", "ids"},
     {"_framework", (getter)get_framework},
     {0},
 };

@@ -132,15 +132,10 @@ static PyObject *unbind_method(Handle *self, PyObject *arguments) {
 static PyObject *select_method(Handle *self, PyObject *arguments) {
     PyObject *names = NULL;
     PyObject *strict = NULL;
-    if (!PyArg_ParseTuple(arguments, "O!O", &PyTuple_Type, &names, &strict)) return NULL;
-    size_t count = (size_t)PyTuple_Size(names);
-    AUTO_BLOCK struct key *parsed = PyMem_Malloc(count * (sizeof *parsed + sizeof(tensord_key)));
-    if (!parsed) return PyErr_NoMemory();
-    tensord_key *keys = (tensord_key *)(parsed + count);
-    for (size_t at = 0; at < count; at++) {
-        if (!parse_key(PyTuple_GetItem(names, (Py_ssize_t)at), &parsed[at])) return NULL;
-        keys[at] = parsed[at].parts;
-    }
+    size_t count = 0;
+    AUTO_BLOCK void *keys = NULL;
+    if (!PyArg_ParseTuple(arguments, "OO", &names, &strict) || !parse_keys(names, &keys, &count))
+        return NULL;
     tensord_value *result = NULL;
     tensord_status status =
         strict == Py_None ? tensord_exclude(self->value, keys, count, &result)
@@ -255,14 +250,37 @@ static PyObject *with_framework_method(Handle *self, PyObject *arguments) {
     return handle_result((struct home){self->home.store, (enum framework)framework}, status, same);
 }
 
-static PyObject *ticket_method(Handle *self, PyObject *unused) {
-    (void)unused;
+PyObject *ticket_of(tensord_value *value) {
     void *ticket = NULL;
     size_t length = 0;
-    if (!succeeded(tensord_ticket(self->value, &ticket, &length))) return NULL;
+    if (!succeeded(tensord_ticket(value, &ticket, &length))) return NULL;
     PyObject *bytes = PyBytes_FromStringAndSize(ticket, (Py_ssize_t)length);
     free(ticket);
     return bytes;
+}
+
+static PyObject *ticket_method(Handle *self, PyObject *unused) {
+    (void)unused;
+    return ticket_of(self->value);
+}
+
+static PyObject *set_ids_method(Handle *self, PyObject *ids) {
+    AUTO_OBJECT Keeper keeper = NULL;
+    struct borrowed array;
+    return parse_array(ids, &keeper, &array)
+               ? none_if(tensord_set_extra(self->value, "ids", &array.array))
+               : NULL;
+}
+
+static PyObject *write_row_method(Handle *self, PyObject *arguments) {
+    long long at = 0;
+    PyObject *object = NULL;
+    AUTO_OBJECT Keeper keeper = NULL;
+    AUTO_VALUE tensord_value *row = NULL;
+    if (!PyArg_ParseTuple(arguments, "LO", &at, &object) ||
+        !parse_data(object, Py_None, NUMPY, &keeper, &row)) // whose numbers lose no precision
+        return NULL;
+    return none_if(tensord_write_row(self->value, at, row));
 }
 
 PyObject *join(PyObject *module, PyObject *arguments) {
@@ -346,5 +364,7 @@ PyMethodDef handle_methods[] = {
     ENTRY(write, METH_VARARGS),
     ENTRY(fill, METH_VARARGS),
     ENTRY(with_framework, METH_VARARGS),
+    ENTRY(set_ids, METH_O),
+    ENTRY(write_row, METH_VARARGS),
     {0},
 };

@@ -1,7 +1,14 @@
 #include "native.h"
 
-PyTypeObject *handle_type, *leaf_type, *dict_class, *lazy_class;
+PyTypeObject *store_type, *handle_type, *leaf_type, *stream_type, *dict_class, *lazy_class;
+PyObject *service_classes;
 static PyObject *helpers, *error_types;
+
+void object_free(void *object) {
+    PyTypeObject *type = Py_TYPE((PyObject *)object);
+    ((freefunc)PyType_GetSlot(type, Py_tp_free))(object);
+    Py_DECREF(type);
+}
 
 PyObject *text_of(const char *string) {
     return PyUnicode_DecodeUTF8(string, (Py_ssize_t)strlen(string), "backslashreplace");
@@ -48,10 +55,10 @@ PyObject *call_helper(const char *name, const char *format, ...) {
 
 static PyObject *configure(PyObject *module, PyObject *arguments) {
     (void)module;
-    if (!PyArg_ParseTuple(arguments, "OOO!O!", &helpers, &error_types, &PyType_Type, &dict_class,
-                          &PyType_Type, &lazy_class))
+    if (!PyArg_ParseTuple(arguments, "OOO!O!O", &helpers, &error_types, &PyType_Type, &dict_class,
+                          &PyType_Type, &lazy_class, &service_classes))
         return NULL;
-    Py_INCREF(arguments); // and with it all four, for good
+    Py_INCREF(arguments); // and with it all five, for good
     return Py_NewRef(Py_None);
 }
 
@@ -94,8 +101,8 @@ static void *release_gil(void) { return PyEval_SaveThread(); }
 static void acquire_gil(void *thread) { PyEval_RestoreThread(thread); }
 static bool signal_raised(void) { return PyErr_CheckSignals() < 0; }
 
-static PyTypeObject *add_type(PyObject *module, PyType_Spec *spec) {
-    PyTypeObject *type = (PyTypeObject *)PyType_FromSpec(spec);
+static PyTypeObject *add_type(PyObject *module, PyType_Spec *spec, PyTypeObject *base) {
+    PyTypeObject *type = (PyTypeObject *)PyType_FromSpecWithBases(spec, (PyObject *)base);
     return type && PyModule_AddType(module, type) == 0 ? type : NULL;
 }
 
@@ -114,9 +121,13 @@ PyMODINIT_FUNC PyInit__native(void) {
     static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "tensord._native", NULL, -1, functions};
     tensord_set_hooks(&(tensord_hooks){release_gil, acquire_gil, signal_raised, framework_stream});
     AUTO_OBJECT PyObject *module = arrays_init() ? PyModule_Create(&definition) : NULL;
-    if (!module || !add_type(module, &store_spec) ||
-        !(handle_type = add_type(module, &handle_spec)) ||
-        !(leaf_type = add_type(module, &leaf_spec)) ||
+    PyTypeObject *service_type = module ? add_type(module, &service_spec, NULL) : NULL;
+    if (!service_type || !add_type(module, &queue_spec, service_type) ||
+        !add_type(module, &epochs_spec, NULL) ||
+        !(stream_type = add_type(module, &stream_spec, NULL)) ||
+        !(store_type = add_type(module, &store_spec, NULL)) ||
+        !(handle_type = add_type(module, &handle_spec, NULL)) ||
+        !(leaf_type = add_type(module, &leaf_spec, NULL)) ||
         PyModule_AddStringConstant(module, "VERSION", TENSORD_VERSION))
         return NULL;
     return Py_NewRef(module);

@@ -49,9 +49,28 @@ typedef struct {
     PyObject *batch_size;
 } Handle;
 
+typedef struct {
+    PyObject ob_base;
+    tensord_value *value;
+    struct home home;
+    tensord_queue *queue;
+} Service;
+
+typedef struct {
+    PyObject ob_base;
+    tensord_stream *stream; // NULL after the last batch
+    struct home home;
+    PyObject *maker; // see tensord._transform
+    double timeout;
+    int callers;
+} Stream;
+
 // module.c
 
-extern PyTypeObject *handle_type, *leaf_type, *dict_class, *lazy_class;
+extern PyTypeObject *store_type, *handle_type, *leaf_type, *stream_type, *dict_class, *lazy_class;
+extern PyObject *service_classes; // by kind, from TENSORD_QUEUE on
+// The last step of a dealloc.
+void object_free(void *object);
 // Raises unless `status` is TENSORD_OK, and returns whether it is.
 bool succeeded(tensord_status status);
 // None, or NULL with an exception.
@@ -101,6 +120,8 @@ struct key {
 bool is_key(PyObject *object);
 bool parse_name(PyObject *object, const char **name);
 bool parse_key(PyObject *object, struct key *key);
+// From a tuple. `*keys` is one block that starts with the tensord_keys.
+bool parse_keys(PyObject *names, void **keys, size_t *count);
 
 struct ints {
     size_t count;
@@ -125,6 +146,12 @@ bool parse_index(PyObject *object, Keeper *keeper, struct parsed_index *index);
 // Anything that can be stored, as a value that points at the objects' own memory.
 bool parse_value(PyObject *object, PyObject *key, enum framework framework, Keeper *keeper,
                  tensord_value **value);
+
+// The same for a TensorDict. A batch size of None leaves it its own.
+bool parse_data(PyObject *object, PyObject *batch_size, enum framework framework, Keeper *keeper,
+                tensord_value **data);
+// One array, or what numpy makes one of.
+bool parse_array(PyObject *object, Keeper *keeper, struct borrowed *array);
 
 // The same for what is to be written in place, where a lone number keeps all of its precision.
 bool parse_source(PyObject *object, PyObject *key, enum framework framework, Keeper *keeper,
@@ -175,8 +202,19 @@ PyObject *handle_items(Handle *self, PyObject *const *arguments, Py_ssize_t coun
 // methods.c
 
 extern PyMethodDef handle_methods[];
+PyObject *ticket_of(tensord_value *value);
 PyObject *join(PyObject *module, PyObject *arguments);
 
 // store.c
 
 extern PyType_Spec store_spec;
+
+// stream.c, loader.c, service.c and queue.c
+
+#define SERVICE_FLAGS (Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_DISALLOW_INSTANTIATION)
+extern PyType_Spec stream_spec, epochs_spec, service_spec, queue_spec;
+// Without its stream as yet. A negative timeout is the thread's.
+Stream *stream_blank(struct home home, double timeout);
+// Takes over `value`.
+PyObject *service_new(struct home home, tensord_value *value);
+PyObject *store_queue(Store *self, PyObject *arguments);

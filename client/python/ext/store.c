@@ -26,31 +26,14 @@ static PyObject *store_new(PyTypeObject *type, PyObject *arguments, PyObject *ke
 }
 
 static void store_dealloc(Store *self) {
-    PyTypeObject *type = Py_TYPE((PyObject *)self);
     tensord_close(self->store);
-    ((freefunc)PyType_GetSlot(type, Py_tp_free))(self);
-    Py_DECREF(type);
+    object_free(self);
 }
 
 static PyObject *close_method(Store *self, PyObject *unused) {
     (void)unused;
     tensord_shutdown(self->store);
     return Py_NewRef(Py_None);
-}
-
-// Data that is to be a TensorDict. A batch size of None leaves it its own.
-static bool parse_data(Store *self, PyObject *object, PyObject *batch_size, Keeper *keeper,
-                       tensord_value **data) {
-    if (!parse_value(object, Py_None, self->framework, keeper, data)) return false;
-    if (tensord_kind_of(*data) == TENSORD_LEAF)
-        return fail(TENSORD_E_TYPE,
-                    "the data must be a dict of arrays or a TensorDict, not one array");
-    if (batch_size == Py_None) return true;
-    AUTO_INTS struct ints sizes = {0};
-    AUTO_VALUE tensord_value *given = *data; // perhaps a handle's, which must not change
-    *data = NULL;
-    return parse_ints(batch_size, &sizes) && succeeded(tensord_exclude(given, NULL, 0, data)) &&
-           succeeded(tensord_set_batch_size(*data, (int)sizes.count, sizes.values));
 }
 
 // Without a name, the copy stays unnamed.
@@ -64,7 +47,7 @@ static PyObject *put_method(Store *self, PyObject *arguments) {
     AUTO_VALUE tensord_value *data = NULL;
     if (!PyArg_ParseTuple(arguments, "OOi|O", &object, &batch_size, &device, &name_object) ||
         (name_object && !parse_name(name_object, &name)) ||
-        !parse_data(self, object, batch_size, &keeper, &data))
+        !parse_data(object, batch_size, self->framework, &keeper, &data))
         return NULL;
     AUTO_VALUE tensord_value *copy = NULL;
     tensord_value *stored = NULL;
@@ -80,7 +63,7 @@ static PyObject *zeros_method(Store *self, PyObject *arguments) {
     AUTO_VALUE tensord_value *like = NULL;
     int device = 0;
     if (!PyArg_ParseTuple(arguments, "OO&i", &object, parse_ints, &sizes, &device) ||
-        !parse_data(self, object, Py_None, &keeper, &like))
+        !parse_data(object, Py_None, self->framework, &keeper, &like))
         return NULL;
     tensord_value *zeros = NULL;
     tensord_status status =
@@ -115,8 +98,8 @@ static tensord_status run_loader(void *context, tensord_value **data) {
     double timeout = tensord_set_timeout(-1); // it was for waiting on another loader
     loading->loaded = PyObject_CallNoArgs(loading->load);
     tensord_set_timeout(timeout);
-    return loading->loaded &&
-                   parse_data(loading->store, loading->loaded, Py_None, &loading->keeper, data)
+    return loading->loaded && parse_data(loading->loaded, Py_None, loading->store->framework,
+                                         &loading->keeper, data)
                ? TENSORD_OK
                : TENSORD_E_INTERRUPTED;
 }
@@ -204,7 +187,7 @@ static int store_assign(Store *self, PyObject *name_object, PyObject *object) {
     if (!object) return succeeded(tensord_delete(self->store, name)) ? 0 : -1;
     AUTO_OBJECT Keeper keeper = NULL;
     AUTO_VALUE tensord_value *data = NULL;
-    bool done = parse_data(self, object, Py_None, &keeper, &data) &&
+    bool done = parse_data(object, Py_None, self->framework, &keeper, &data) &&
                 succeeded(tensord_name(self->store, name, NULL, data, NULL));
     return done ? 0 : -1;
 }
@@ -239,6 +222,7 @@ static PyMethodDef methods[] = {
     {"_zeros", METHOD(zeros_method), METH_VARARGS, NULL},
     {"_get", METHOD(get_method), METH_VARARGS, NULL},
     {"_get_or_create", METHOD(get_or_create_method), METH_VARARGS, NULL},
+    {"_queue", METHOD(store_queue), METH_VARARGS, NULL},
     {"_redeem", METHOD(redeem_method), METH_VARARGS, NULL},
     {"_pause_reclaiming", METHOD(pause_reclaiming_method), METH_O, NULL},
     {"_owns", METHOD(owns_method), METH_O, NULL},

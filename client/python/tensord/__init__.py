@@ -2,19 +2,26 @@
 
 from tensord import _arrays, _errors, _native, _sharing
 from tensord._devices import stream
-from tensord._errors import Disconnected, Error, StoreFull, Timeout
+from tensord._errors import Deserted, Disconnected, Error, Finished, StoreFull, Timeout
 from tensord._join import cat, dense_stack_tds, lazy_stack, maybe_dense_stack, stack
+from tensord._loader import Loader
 from tensord._native import Leaf
-from tensord._store import Store, connect, launch, timeout
+from tensord._queue import Queue
+from tensord._store import Store, connect, launch
 from tensord._tensordict import LazyStackedTensorDict, TensorDict
 from tensord._unbatched import UnbatchedTensor
+from tensord._waiting import timeout
 
 __version__ = _native.VERSION
 __all__ = [
+    "Deserted",
     "Disconnected",
     "Error",
+    "Finished",
     "LazyStackedTensorDict",
     "Leaf",
+    "Loader",
+    "Queue",
     "Store",
     "StoreFull",
     "TensorDict",
@@ -31,5 +38,5 @@ __all__ = [
     "timeout",
 ]
 
-_native.configure(_arrays, _errors.BY_STATUS, TensorDict, LazyStackedTensorDict)
+_native.configure(_arrays, _errors.BY_STATUS, TensorDict, LazyStackedTensorDict, (Queue,))
 _sharing.register()

@@ -125,7 +125,7 @@ def _from_torch(tensor: Any, key: Any) -> Any:
         refuse_array(tensor, key)
 
 
-def _array(value: Any, key: Any, framework: int) -> Any:
+def one_array(value: Any, key: Any, framework: int) -> Any:
     """An ndarray, a Leaf or a DLPack capsule."""
     torch = sys.modules.get("torch")
     if torch and isinstance(value, torch.Tensor):
@@ -159,13 +159,13 @@ def _holds_arrays(value: Any) -> bool:
 def plain(value: Any, key: Any, framework: int) -> tuple[Any, Any]:
     """One of (dict, batch size), (list of members, stack dimension), (array, is unbatched)."""
     if is_unbatched(value):
-        return _array(unwrap(value), key, framework), True
+        return one_array(unwrap(value), key, framework), True
     tensordict = sys.modules.get("tensordict")
     if tensordict and tensordict.is_tensor_collection(value):
         return _from_tensordict(tensordict, value, key)
     if isinstance(value, Mapping):
         return dict(value), ()
-    return _array(value, key, framework), False
+    return one_array(value, key, framework), False
 
 
 def _from_tensordict(tensordict: Any, value: Any, key: Any) -> tuple[Any, Any]:
@@ -219,7 +219,7 @@ def index_array(item: Any) -> Any:
     elif hasattr(item, "__index__") and (isinstance(item, np.integer) or not hasattr(item, "ndim")):
         return np.asarray(max(min(operator.index(item), sys.maxsize), -sys.maxsize))
     elif hasattr(item, "__array__") or hasattr(item, "__dlpack__"):
-        return _array(item, None, NUMPY)
+        return one_array(item, None, NUMPY)
     raise BadIndex(
         "an index is made of integers, slices, ..., None, and arrays or lists of integers or "
         f"booleans; got {item!r:.80}"

@@ -35,6 +35,14 @@ def device_number(device: Any) -> int:
     return 1 + int(name.removeprefix("cuda:"))
 
 
+def destination(device: Any, pin_memory: bool) -> tuple[bool, bool, int]:
+    """Whether batches move, whether they are pinned, and the device for that."""
+    number = device_number(device)
+    if pin_memory and number in (ANY, CPU):
+        return False, True, device_number("cuda")
+    return number != ANY, False, max(number, CPU)
+
+
 def device_name(number: int) -> str | None:
     return {ANY: None, CPU: "cpu"}.get(number, f"cuda:{number - 1}")
 

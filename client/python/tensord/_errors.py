@@ -20,6 +20,14 @@ class Timeout(Error, TimeoutError):
     """A wait has run out."""
 
 
+class Finished(Error, EOFError):
+    """The queue has ended."""
+
+
+class Deserted(Error, RuntimeError):
+    """A producer or a worker has died, or every subscriber has gone."""
+
+
 class BadKey(Error, KeyError):
     """A key or name is missing, or is in the way."""
 
@@ -84,4 +92,6 @@ BY_STATUS: tuple[type[Error], ...] = (
     SystemFailure,
     Error,
     DeviceError,
+    Finished,
+    Deserted,
 )

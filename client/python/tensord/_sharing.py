@@ -4,6 +4,7 @@ from multiprocessing.reduction import ForkingPickler
 from typing import Any, NoReturn
 
 from tensord._errors import Disconnected, Error
+from tensord._queue import Queue
 from tensord._store import Arrays, Store, connect, open_stores
 from tensord._tensordict import LazyStackedTensorDict, TensorDict
 
@@ -47,13 +48,13 @@ def _receive(socket: str, arrays: Arrays, ticket: bytes, key: str | None = None)
         return Undelivered(error.with_traceback(None))
 
 
-def _send(td: TensorDict) -> tuple[Any, ...]:
+def _send(td: TensorDict | Queue) -> tuple[Any, ...]:
     return _receive, (td.store.socket, td.store.arrays, td._ticket())
 
 
 def register() -> None:
-    ForkingPickler.register(TensorDict, _send)
-    ForkingPickler.register(LazyStackedTensorDict, _send)
+    for kind in (TensorDict, LazyStackedTensorDict, Queue):
+        ForkingPickler.register(kind, _send)
 
 
 def _receive_tensor(socket: str, ticket: bytes, kind: Any, requires_grad: bool) -> Any:

@@ -3,45 +3,30 @@
 import os
 import sys
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Literal, Self
 
-from tensord import _native
+from tensord import _dataset, _native
 from tensord._arrays import load_framework
-from tensord._devices import device_number
+from tensord._devices import destination, device_number
 from tensord._errors import BadKey, BadValue
+from tensord._keys import Key
+from tensord._loader import Loader
+from tensord._queue import Queue
 from tensord._tensordict import TensorDict
+from tensord._waiting import within
 
 Arrays = Literal["numpy", "torch", "jax"]
 BatchSize = int | Sequence[int]
 Size = int | str | None
-T = TypeVar("T")
 
+QUEUE_SIZE = 8
 DAEMON = Path(__file__).with_name("_daemon")
 
 # For data that travels between processes, which should use a connection that is there.
 open_stores: "weakref.WeakSet[Store]" = weakref.WeakSet()
-
-
-@contextmanager
-def timeout(seconds: float) -> Iterator[None]:
-    """Bounds each of this thread's waits, also in indexing and other calls without `timeout=`."""
-    if not seconds >= 0:
-        raise BadValue(f"a timeout cannot be {seconds}")
-    before = _native.set_timeout(seconds)
-    try:
-        yield
-    finally:
-        _native.set_timeout(before)
-
-
-def _within(seconds: float | None, call: Callable[..., T], *arguments: Any) -> T:
-    if seconds is None:
-        return call(*arguments)
-    with timeout(seconds):
-        return call(*arguments)
 
 
 class Store(_native.Connection):
@@ -59,7 +44,7 @@ class Store(_native.Connection):
         timeout: float | None = None,
     ) -> TensorDict:
         """Copies `data` in, replaces `name` atomically, and returns an attached handle."""
-        return _within(timeout, self._put, data, batch_size, device_number(device), name)
+        return within(timeout, self._put, data, batch_size, device_number(device), name)
 
     def tensordict(
         self,
@@ -70,7 +55,7 @@ class Store(_native.Connection):
         timeout: float | None = None,
     ) -> TensorDict:
         """An unnamed copy of `data`, which lives while someone holds it."""
-        return _within(timeout, self._put, data, batch_size, device_number(device))
+        return within(timeout, self._put, data, batch_size, device_number(device))
 
     def zeros(
         self,
@@ -81,7 +66,7 @@ class Store(_native.Connection):
         timeout: float | None = None,
     ) -> TensorDict:
         """Unnamed zeros: the row `like`, with `batch_size` in front of every shape."""
-        return _within(timeout, self._zeros, like, batch_size, device_number(device))
+        return within(timeout, self._zeros, like, batch_size, device_number(device))
 
     def get(
         self,
@@ -90,10 +75,10 @@ class Store(_native.Connection):
         readonly: bool = False,
         timeout: float | None = None,
         newer_than: int | None = None,
-    ) -> TensorDict | None:
+    ) -> Any:
         """An attached handle, or None. With `timeout` it waits for one, and else raises Timeout."""
         try:
-            return _within(timeout, self._get, name, readonly, timeout is not None, newer_than or 0)
+            return within(timeout, self._get, name, readonly, timeout is not None, newer_than or 0)
         except BadKey:
             return None
 
@@ -106,15 +91,75 @@ class Store(_native.Connection):
         timeout: float | None = None,
     ) -> TensorDict:
         """One caller runs `load()` while the others wait. Data under another `tag` is reloaded."""
-        return _within(timeout, self._get_or_create, name, load, "" if tag is None else str(tag))
+        return within(timeout, self._get_or_create, name, load, "" if tag is None else str(tag))
+
+    from_dataset = _dataset.from_dataset
+
+    def loader(
+        self,
+        source: str | TensorDict,
+        batch_size: int = 256,
+        shuffle: bool = False,
+        seed: int = 0,
+        rank: int = 0,
+        world_size: int = 1,
+        drop_last: bool = False,
+        keys: Iterable[Key] | None = None,
+        weights: Any = None,
+        transform: Callable[[TensorDict], Any] | None = None,
+        num_workers: int = 0,
+        device: Any = None,
+        pin_memory: bool = False,
+        *,
+        timeout: float | None = None,
+        multiprocessing_context: Any = None,
+    ) -> Loader:
+        """Epochs of private batches. Over all ranks, each row comes once and steps are equal."""
+        sharing = batch_size, shuffle, drop_last, int(seed), rank, world_size
+        if world_size < 1:
+            raise BadValue(f"world_size cannot be {world_size}")
+        chosen = None if keys is None else (keys,) if isinstance(keys, str) else tuple(keys)
+        place = destination(device, pin_memory)
+        epochs = within(timeout, _native.Epochs, self, source, *sharing, chosen, weights, *place)
+        order = "weighted" if weights is not None else "shuffled" if shuffle else "sequential"
+        return Loader(
+            epochs,
+            order,
+            batch_size,
+            rank,
+            world_size,
+            transform,
+            num_workers,
+            timeout,
+            multiprocessing_context,
+        )
+
+    def queue(
+        self,
+        name: str | None,
+        maxsize: int = QUEUE_SIZE,
+        producers: int = 1,
+        subscribers: int | None = None,
+        exist_ok: bool = False,
+        *,
+        timeout: float | None = None,
+    ) -> Queue:
+        """A bounded queue. With `subscribers`, each of that many consumers gets every item."""
+        sizes = {"maxsize": maxsize, "producers": producers, "subscribers": subscribers}
+        for option, size in sizes.items():
+            if size is not None and size < 1:
+                raise BadValue(f"{option} must be at least 1, not {size}")
+        # Only what differs from its default has to agree with a queue that exists.
+        given = maxsize * (maxsize != QUEUE_SIZE), producers * (producers != 1), subscribers or 0
+        return within(timeout, self._queue, name, *given, exist_ok)
 
     def keys(self, *, timeout: float | None = None) -> list[str]:
         """The names, in order."""
-        return _within(timeout, self._names)
+        return within(timeout, self._names)
 
     def stats(self, *, timeout: float | None = None) -> dict[str, Any]:
         """The daemon's memory, and what each client holds."""
-        return _within(timeout, self._stats)
+        return within(timeout, self._stats)
 
     @contextmanager
     def reclaiming_paused(self) -> Iterator[None]:
@@ -125,7 +170,8 @@ class Store(_native.Connection):
         finally:
             self._pause_reclaiming(False)
 
-    def __getitem__(self, name: str) -> TensorDict:
+    def __getitem__(self, name: str) -> Any:
+        """An attached TensorDict, or a Queue."""
         return self._get(name, False, False, 0)
 
     def __iter__(self) -> Iterator[str]:
@@ -159,7 +205,7 @@ def _open(
 ) -> Store:
     budgets = [None if size is None else str(size) for size in sizes]
     program = os.fsencode(os.environ.get("TENSORD_DAEMON") or DAEMON)
-    store = _within(timeout, Store, launches, socket, *budgets, program, load_framework(arrays))
+    store = within(timeout, Store, launches, socket, *budgets, program, load_framework(arrays))
     store.arrays = arrays
     open_stores.add(store)
     return store

@@ -1,0 +1,179 @@
+#include "client/c/stream.h"
+
+#include "client/c/device.h"
+#include "client/c/local.h"
+#include "client/c/wait.h"
+
+// Enough to ride out a wake-up, and little enough to stay in the cache until it is read.
+enum { AHEAD_BYTES = 2 << 20, FEWEST_AHEAD = 2, MOST_AHEAD = 8 };
+
+int stream_depth(int64_t batch_bytes) {
+    int64_t depth = AHEAD_BYTES / (batch_bytes + 1);
+    return depth < FEWEST_AHEAD ? FEWEST_AHEAD : depth > MOST_AHEAD ? MOST_AHEAD : (int)depth;
+}
+
+tensord_status destination_check(const struct destination *destination) {
+    struct gpu_uuid exists;
+    bool needs_gpu = destination->moves ? destination->device : destination->pins;
+    return needs_gpu ? gpu_uuid_of(destination->device, &exists) : TENSORD_OK;
+}
+
+tensord_status extras_add(struct node **extras, const char *name, tensord_dtype dtype,
+                          const struct shape *shape, struct node **leaf) {
+    AUTO_NODE struct node *made = NULL;
+    if (!*extras) TRY(dict_new(0, NULL, NULL, extras));
+    TRY(leaf_new(dtype, shape->ndim, shape->sizes, NULL, &made));
+    struct storage *storage = storage_on_heap(leaf_bytes(made));
+    if (!storage) return FAIL_NOMEM();
+    leaf_place(made, storage, storage->data);
+    storage_unref(storage);
+    *leaf = made;
+    return dict_put(extras, name, made);
+}
+
+tensord_status tensord_extra(tensord_value *batch, const char *name, tensord_array *array) {
+    struct node *leaf = batch->extras ? dict_find(batch->extras, name) : NULL;
+    if (!leaf) return FAIL(TENSORD_E_KEY, "this TensorDict has no %s", QUOTED(name));
+    *array = array_of(node_ref(leaf));
+    return TENSORD_OK;
+}
+
+tensord_status tensord_set_extra(tensord_value *batch, const char *name,
+                                 const tensord_array *array) {
+    AUTO_NODE struct node *given = NULL;
+    struct node *leaf = NULL;
+    TRY(leaf_of(array, &given));
+    struct shape shape = shape_from(given->ndim, given->shape);
+    TRY(extras_add(&batch->extras, name, given->dtype, &shape, &leaf));
+    return local_read(batch->store, array, given->dtype, leaf->data);
+}
+
+tensord_status order_finish(struct order *order, bool waits, bool *is_there) {
+    *is_there = waits || call_is_answered(order->call);
+    return *is_there ? call_finish(&order->call) : TENSORD_OK;
+}
+
+static struct order *order_at(tensord_stream *stream, int ahead) {
+    return &stream->orders[(stream->first + ahead) % (MAX_AHEAD + 1)];
+}
+
+static void order_clear(struct order *order) {
+    call_drop(&order->call);
+    node_drop(&order->extras);
+    tensord_free(order->batch);
+    *order = (struct order){0};
+}
+
+// With `waits`, the memory of what is dropped is back before the next request.
+static void drop_orders(tensord_stream *stream, bool waits) {
+    for (; stream->count; stream->count--) {
+        struct order *order = order_at(stream, stream->count - 1);
+        if (waits && order->call && order->call->is_ahead) waits = !call_exchange(&order->call);
+        order_clear(order);
+    }
+}
+
+static tensord_status add_order(tensord_stream *stream) {
+    struct order *order = order_at(stream, stream->count);
+    *order = (struct order){++stream->last_serial, stream->kind->stamp(stream)};
+    tensord_status status = stream->kind->order(stream, stream->count, order);
+    if (status) order_clear(order);
+    else stream->count++;
+    return status;
+}
+
+static tensord_status order_up_to(tensord_stream *stream, int count) {
+    while (stream->count < count && stream->count < stream->left) TRY(add_order(stream));
+    return TENSORD_OK;
+}
+
+static bool uploads(const tensord_stream *stream) {
+    return stream->destination.moves && stream->destination.device;
+}
+
+static tensord_status deliver(tensord_stream *stream, tensord_value *made, tensord_value **batch) {
+    const struct destination *to = &stream->destination;
+    if (uploads(stream) && !on_gpu(made->node)) {
+        AUTO_NODE struct node *tree = node_ref(made->node);
+        TRY(device_start_upload(stream->store, to->device, &tree));
+        return value_new(stream->store, node_take(&tree), batch);
+    }
+    if (to->moves) return tensord_to(made, to->device, batch);
+    if (to->pins) return tensord_pin_memory(made, to->device, batch);
+    *batch = value_ref(made);
+    return TENSORD_OK;
+}
+
+static tensord_status collect_first(tensord_stream *stream, bool waits) {
+    struct order *order = order_at(stream, 0);
+    if (order->batch) return TENSORD_OK;
+    AUTO_VALUE tensord_value *made = NULL;
+    TRY(stream->kind->collect(stream, order, waits, &made));
+    if (!made) return TENSORD_OK;
+    call_drop(&order->call);
+    order->call = NULL;
+    TRY(deliver(stream, made, &order->batch));
+    if (order->extras) order->batch->extras = node_take(&order->extras);
+    return TENSORD_OK;
+}
+
+// These come from the caller, so trying again would not help.
+static bool is_callers(tensord_status status) {
+    return status == TENSORD_E_INTERRUPTED || status == TENSORD_E_TIMEOUT;
+}
+
+// While orders keep being wasted, none is placed ahead. Each that is not doubles the lead.
+static tensord_status await_first(tensord_stream *stream) {
+    int generation = stream->store->generation;
+    bool is_wasted = stream->count && (stream->generation != generation ||
+                                       order_at(stream, 0)->stamp != stream->kind->stamp(stream));
+    stream->generation = generation;
+    if (is_wasted) drop_orders(stream, false);
+    stream->ahead = is_wasted ? 0 : 2 * stream->ahead + 1;
+    if (stream->ahead > stream->most_ahead) stream->ahead = stream->most_ahead;
+
+    tensord_status status = order_up_to(stream, stream->ahead + 1);
+    if (!status) status = collect_first(stream, true);
+    if (!status || is_callers(status)) return status;
+    drop_orders(stream, true);
+    stream->ahead = 0;
+    TRY(add_order(stream));
+    return collect_first(stream, true);
+}
+
+static tensord_status take(tensord_stream *stream, tensord_value **batch) {
+    if (stream->store->closed) return FAIL(TENSORD_E_DISCONNECTED, "the store has been closed");
+    TRY(await_first(stream));
+    int device = stream->destination.device;
+    if (uploads(stream)) TRY(gpu_await_uploads(device, runtime_stream(device)));
+    *batch = value_ref(order_at(stream, 0)->batch);
+    order_clear(order_at(stream, 0));
+    stream->first = (stream->first + 1) % (MAX_AHEAD + 1);
+    stream->count--;
+    stream->left--;
+    if (stream->kind->taken) stream->kind->taken(stream);
+    // The next upload runs while the caller works on this batch. A failure comes up again in turn.
+    if (uploads(stream) && stream->count && collect_first(stream, false))
+        drop_orders(stream, false);
+    return TENSORD_OK;
+}
+
+tensord_status tensord_next(tensord_stream *stream, tensord_value **batch) {
+    if (atomic_exchange(&stream->is_busy, true))
+        return FAIL(TENSORD_E_VALUE, "another thread is taking a batch from this stream");
+    tensord_value *taken = NULL;
+    tensord_status status = stream->left ? take(stream, &taken) : TENSORD_OK;
+    if (status) drop_orders(stream, false);
+    else *batch = taken;
+    if (!status && !taken) stream->kind->ended(stream);
+    stream->is_busy = false;
+    return status;
+}
+
+void tensord_stream_free(tensord_stream *stream) {
+    if (!stream) return;
+    tensord_store *store = stream->store;
+    drop_orders(stream, false);
+    stream->kind->destroy(stream);
+    store_unuse(store);
+}

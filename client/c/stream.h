@@ -1,0 +1,61 @@
+// Streams: requests for batches that are sent ahead, and whose replies wait in the lane.
+//
+// Working ahead must not show. So what was ordered before a write to the source, or in the parent
+// of a fork, or has failed, is dropped and ordered again when it is needed.
+#pragma once
+
+#include "client/c/value.h"
+
+enum { MAX_AHEAD = 128 };
+
+// One batch that has been asked for.
+struct order {
+    int64_t serial;
+    uint64_t stamp;
+    struct call *call;
+    struct node *extras;
+    tensord_value *batch; // once it has been collected and is on its way to its device
+};
+
+struct stream_kind {
+    // Asks for the batch that comes after `ahead` others.
+    tensord_status (*order)(tensord_stream *stream, int ahead, struct order *order);
+    // Without `waits`, gives NULL unless the batch is there.
+    tensord_status (*collect)(tensord_stream *stream, struct order *order, bool waits,
+                              tensord_value **batch);
+    // Changes whenever what has been ordered goes out of date.
+    uint64_t (*stamp)(tensord_stream *stream);
+    // These two may be NULL in a stream without end.
+    void (*taken)(tensord_stream *stream);
+    void (*ended)(tensord_stream *stream);
+    void (*destroy)(tensord_stream *stream);
+};
+
+struct destination {
+    bool moves, pins;
+    int device;
+};
+
+// The start of its kind's own record.
+struct tensord_stream {
+    const struct stream_kind *kind;
+    tensord_store *store; // a use of it
+    struct destination destination;
+    int64_t left; // batches
+    int most_ahead;
+
+    atomic_bool is_busy;
+    int generation;
+    int64_t last_serial;
+    int ahead, first, count;
+    struct order orders[MAX_AHEAD + 1];
+};
+
+tensord_status destination_check(const struct destination *destination);
+// How many batches of this size the daemon should make ahead.
+int stream_depth(int64_t batch_bytes);
+// For the kinds whose orders are calls: waits for the reply, or without `waits` only looks.
+tensord_status order_finish(struct order *order, bool waits, bool *is_there);
+// Adds a new contiguous leaf on the heap to a dict of extras, which may be NULL as yet.
+tensord_status extras_add(struct node **extras, const char *name, tensord_dtype dtype,
+                          const struct shape *shape, struct node **leaf);

@@ -1,0 +1,316 @@
+#include "daemon/queue.h"
+
+#include <inttypes.h>
+
+#include "daemon/names.h"
+
+struct item {
+    struct link link;
+    struct node *tree;
+    int64_t takers; // that have yet to get it
+};
+
+struct queue {
+    struct service service;
+    struct server *server;
+    struct waitlist waiting;
+    int64_t maxsize, producers, subscribers;
+    struct link items; // oldest first
+    int64_t length;
+
+    struct link producing;
+    int64_t producing_count, finished;
+    int64_t dead;    // producers that nobody has taken over from
+    uint64_t deaths; // ever
+    pid_t last_dead;
+
+    struct link subscribed;
+    int64_t joined, dropped;
+};
+
+// A connection that has put since it last finished.
+struct producer {
+    struct link link, own; // in the queue's list, and in the connection's
+    struct queue *queue;
+};
+
+struct consumer {
+    struct lease lease;
+    struct link link; // alone unless it is a subscriber
+    struct record *record;
+    struct item *next; // a subscriber's; NULL if it has had them all
+    uint64_t deaths_told;
+};
+
+static void producer_free(struct producer *producer) {
+    producer->queue->producing_count--;
+    link_remove(&producer->link);
+    link_remove(&producer->own);
+    free(producer);
+}
+
+static struct item *item_at(struct queue *queue, struct link *link) {
+    return link == &queue->items ? NULL : CONTAINER_OF(link, struct item, link);
+}
+
+// One taker has had the item, or never will. Returns the item after it.
+static struct item *pass_item(struct queue *queue, struct item *item) {
+    struct item *next = item_at(queue, item->link.next);
+    if (--item->takers) return next;
+    link_remove(&item->link);
+    node_unref(item->tree);
+    free(item);
+    queue->length--;
+    return next;
+}
+
+static void queue_visit(struct service *service, leaf_visitor *visit, void *context) {
+    LIST_EACH(&((struct queue *)service)->items)
+        tree_visit(CONTAINER_OF(link, struct item, link)->tree, visit, context);
+}
+
+static void queue_destroy(struct service *service) {
+    struct queue *queue = (struct queue *)service;
+    LIST_EACH(&queue->producing) producer_free(CONTAINER_OF(link, struct producer, link));
+    LIST_EACH(&queue->items) {
+        struct item *item = CONTAINER_OF(link, struct item, link);
+        node_unref(item->tree);
+        free(item);
+    }
+    free(queue);
+}
+
+static const struct service_kind queue_kind = {TENSORD_QUEUE, "queue", queue_visit, queue_destroy};
+
+static struct queue *queue_of(const struct record *record) {
+    return (struct queue *)record->service;
+}
+
+static void stir(struct queue *queue) { waitlist_stir(queue->server, &queue->waiting); }
+
+static tensord_status check_option(const char *name, const char *option, int64_t given,
+                                   int64_t actual) {
+    if (!given || given == actual) return TENSORD_OK;
+    return FAIL(TENSORD_E_MISMATCH, "queue %s exists with %s=%" PRId64 ", not %" PRId64,
+                QUOTED(name), option, actual, given);
+}
+
+tensord_status serve_queue(struct request *request) {
+    struct name name;
+    struct record *record = NULL;
+    TRY(read_new_name(request, &queue_kind, &name, &record));
+    int64_t maxsize = read_int(&request->arguments);
+    int64_t producers = read_int(&request->arguments);
+    int64_t subscribers = read_int(&request->arguments);
+    TRY(arguments_end(request));
+    if (maxsize < 0 || producers < 0 || subscribers < 0)
+        return FAIL(TENSORD_E_VALUE, "maxsize, producers and subscribers cannot be negative");
+    if (record) {
+        TRY(check_option(name.chars, "maxsize", maxsize, queue_of(record)->maxsize));
+        TRY(check_option(name.chars, "producers", producers, queue_of(record)->producers));
+        TRY(check_option(name.chars, "subscribers", subscribers, queue_of(record)->subscribers));
+        return reply_record(request, record, false);
+    }
+    struct queue *queue = malloc(sizeof *queue);
+    if (!queue) return FAIL_NOMEM();
+    *queue = (struct queue){{&queue_kind},
+                            request->server,
+                            .maxsize = maxsize ? maxsize : TENSORD_QUEUE_SIZE,
+                            .producers = producers ? producers : 1,
+                            .subscribers = subscribers};
+    link_init(&queue->items);
+    link_init(&queue->producing);
+    link_init(&queue->subscribed);
+    return reply_new_service(request, &name, &queue->service, &queue->waiting);
+}
+
+static struct producer *producer_in(const struct connection *connection, struct queue *queue) {
+    LIST_EACH(&connection->producing) {
+        struct producer *producer = CONTAINER_OF(link, struct producer, own);
+        if (producer->queue == queue) return producer;
+    }
+    return NULL;
+}
+
+static tensord_status start_producing(struct connection *connection, struct queue *queue) {
+    if (producer_in(connection, queue)) return TENSORD_OK;
+    struct producer *producer = malloc(sizeof *producer);
+    if (!producer) return FAIL_NOMEM();
+    producer->queue = queue;
+    link_append(&queue->producing, &producer->link);
+    link_append(&connection->producing, &producer->own);
+    // One more than was announced takes over from one that has died.
+    if (++queue->producing_count + queue->finished + queue->dead > queue->producers && queue->dead)
+        queue->dead--;
+    return TENSORD_OK;
+}
+
+void queues_forget(struct connection *connection) {
+    LIST_EACH(&connection->producing) {
+        struct producer *producer = CONTAINER_OF(link, struct producer, own);
+        producer->queue->dead++;
+        producer->queue->deaths++;
+        producer->queue->last_dead = connection->pid;
+        stir(producer->queue);
+        producer_free(producer);
+    }
+}
+
+static bool has_ended(const struct queue *queue) { return queue->finished >= queue->producers; }
+
+struct push {
+    struct waiter waiter;
+    struct record *record;
+    struct node *tree;
+};
+
+static tensord_status attempt_push(struct request *request, struct waiter *waiter) {
+    struct push *push = (struct push *)waiter;
+    struct queue *queue = queue_of(push->record);
+    if (has_ended(queue))
+        return FAIL(TENSORD_E_FINISHED,
+                    "the queue has ended: it was made with producers=%" PRId64
+                    ", and that many have finished",
+                    queue->producers);
+    if (queue->subscribers && queue->dropped == queue->subscribers)
+        return FAIL(TENSORD_E_DESERTED, "every subscriber of the queue has gone");
+    TRY(start_producing(request->connection, queue));
+    if (queue->length >= queue->maxsize) return STATUS_DEFER;
+    struct item *item = malloc(sizeof *item);
+    if (!item) return FAIL_NOMEM();
+    item->tree = node_ref(push->tree);
+    item->takers = queue->subscribers ? queue->subscribers - queue->dropped : 1;
+    link_append(&queue->items, &item->link);
+    queue->length++;
+    LIST_EACH(&queue->subscribed) {
+        struct consumer *subscriber = CONTAINER_OF(link, struct consumer, link);
+        if (!subscriber->next) subscriber->next = item;
+    }
+    stir(queue);
+    write_nil(&request->writer);
+    return TENSORD_OK;
+}
+
+static void release_push(struct waiter *waiter) {
+    record_unref(((struct push *)waiter)->record);
+    node_unref(((struct push *)waiter)->tree);
+}
+
+tensord_status serve_push(struct request *request) {
+    static const struct waiter_kind kind = {sizeof(struct push), attempt_push, release_push};
+    struct record *record = NULL;
+    AUTO_NODE struct node *given = NULL;
+    TRY(read_service(request, &queue_kind, &record));
+    TRY(read_stored_source(request, &given));
+    TRY(arguments_end(request));
+    if (is_leaf(given)) return FAIL(TENSORD_E_TYPE, "an item is a TensorDict, not a leaf");
+    struct push push = {{&kind}};
+    if (queue_of(record)->subscribers) TRY(tree_flagged(given, TENSORD_READONLY, &push.tree));
+    else push.tree = node_take(&given);
+    push.record = record_ref(record);
+    return waiter_serve(request, &queue_of(record)->waiting, &push.waiter);
+}
+
+tensord_status serve_finish(struct request *request) {
+    struct record *record = NULL;
+    TRY(read_service(request, &queue_kind, &record));
+    TRY(arguments_end(request));
+    struct queue *queue = queue_of(record);
+    TRY(start_producing(request->connection, queue));
+    producer_free(producer_in(request->connection, queue));
+    queue->finished++;
+    stir(queue);
+    write_nil(&request->writer);
+    return TENSORD_OK;
+}
+
+static void consumer_end(struct lease *lease) {
+    struct consumer *consumer = (struct consumer *)lease;
+    struct queue *queue = queue_of(consumer->record);
+    if (queue->subscribers) {
+        while (consumer->next) consumer->next = pass_item(queue, consumer->next);
+        link_remove(&consumer->link);
+        queue->dropped++;
+        stir(queue);
+    }
+    record_unref(consumer->record);
+    free(consumer);
+}
+
+tensord_status serve_join(struct request *request) {
+    struct record *record = NULL;
+    TRY(read_service(request, &queue_kind, &record));
+    TRY(arguments_end(request));
+    struct queue *queue = queue_of(record);
+    if (queue->subscribers && queue->joined == queue->subscribers)
+        return FAIL(TENSORD_E_LIMIT,
+                    "the queue was made with subscribers=%" PRId64
+                    ", and that many handles have got from it; each subscriber must keep its own",
+                    queue->subscribers);
+    struct consumer *consumer = malloc(sizeof *consumer);
+    if (!consumer) return FAIL_NOMEM();
+    *consumer = (struct consumer){{1, consumer_end}, .record = record_ref(record)};
+    if (queue->subscribers) { // items stay for those who are yet to join, so these are all
+        consumer->next = item_at(queue, queue->items.next);
+        link_append(&queue->subscribed, &consumer->link);
+        queue->joined++;
+    }
+    reply_hold(request, HOLD_LEASE, consumer);
+    lease_unref(&consumer->lease);
+    return TENSORD_OK;
+}
+
+// Each consumer hears of a death once while others may still put, and always once none can.
+static tensord_status answer_when_drained(struct request *request, struct consumer *consumer) {
+    struct queue *queue = queue_of(consumer->record);
+    if (has_ended(queue)) {
+        write_nil(&request->writer);
+        return TENSORD_OK;
+    }
+    bool is_hopeless = !queue->producing_count && queue->finished + queue->dead >= queue->producers;
+    if (!queue->dead || (consumer->deaths_told == queue->deaths && !is_hopeless))
+        return STATUS_DEFER;
+    consumer->deaths_told = queue->deaths;
+    return FAIL(TENSORD_E_DESERTED,
+                "the queue is drained, and its producer with pid %d has gone without finishing",
+                queue->last_dead);
+}
+
+struct pop {
+    struct waiter waiter;
+    struct consumer *consumer;
+};
+
+static tensord_status attempt_pop(struct request *request, struct waiter *waiter) {
+    struct consumer *consumer = ((struct pop *)waiter)->consumer;
+    struct queue *queue = queue_of(consumer->record);
+    struct item *item = queue->subscribers ? consumer->next : item_at(queue, queue->items.next);
+    if (!item) return answer_when_drained(request, consumer);
+    write_list(&request->writer, 3);
+    write_bool(&request->writer, queue->subscribers);
+    reply_tree(request, item->tree);
+    if (request->writer.status) return TENSORD_OK; // the reply fails, and the item stays
+    consumer->next = pass_item(queue, item);
+    stir(queue);
+    return TENSORD_OK;
+}
+
+static void release_pop(struct waiter *waiter) {
+    lease_unref(&((struct pop *)waiter)->consumer->lease);
+}
+
+tensord_status serve_pop(struct request *request) {
+    static const struct waiter_kind kind = {sizeof(struct pop), attempt_pop, release_pop};
+    struct lease *lease = NULL;
+    TRY(read_lease(request, consumer_end, &lease));
+    TRY(arguments_end(request));
+    struct pop pop = {{&kind}, (struct consumer *)lease_ref(lease)};
+    return waiter_serve(request, &queue_of(pop.consumer->record)->waiting, &pop.waiter);
+}
+
+tensord_status serve_queued(struct request *request) {
+    struct record *record = NULL;
+    TRY(read_service(request, &queue_kind, &record));
+    write_int(&request->writer, queue_of(record)->length);
+    return arguments_end(request);
+}

@@ -1,0 +1,84 @@
+#include "daemon/waiters.h"
+
+#include "daemon/request.h"
+
+enum { MAX_WAITERS = 4096 }; // of one connection
+
+static tensord_status enlist(struct request *request, struct waitlist *list,
+                             const struct waiter *given) {
+    struct connection *connection = request->connection;
+    if (connection->waiter_count == MAX_WAITERS)
+        return FAIL(TENSORD_E_LIMIT, "a connection may have at most %d calls waiting", MAX_WAITERS);
+    struct waiter *waiter = malloc(given->kind->size);
+    if (!waiter) return FAIL_NOMEM();
+    memcpy(waiter, given, given->kind->size);
+    waiter->connection = connection;
+    waiter->id = request->id;
+    link_append(&list->waiters, &waiter->link);
+    link_append(&connection->waiters, &waiter->own);
+    connection->waiter_count++;
+    return STATUS_DEFER;
+}
+
+tensord_status waiter_serve(struct request *request, struct waitlist *list, struct waiter *waiter) {
+    tensord_status status = waiter->kind->attempt(request, waiter);
+    if (status == STATUS_DEFER) status = enlist(request, list, waiter);
+    if (status != STATUS_DEFER && waiter->kind->release) waiter->kind->release(waiter);
+    return status;
+}
+
+static void stop_waiting(struct waiter *waiter) {
+    waiter->connection->waiter_count--;
+    link_remove(&waiter->link);
+    link_remove(&waiter->own);
+    if (waiter->kind->release) waiter->kind->release(waiter);
+    free(waiter);
+}
+
+void waitlist_stir(struct server *server, struct waitlist *list) {
+    if (link_is_alone(&list->waiters) || !link_is_alone(&list->stirred)) return;
+    link_append(&server->stirred, &list->stirred);
+    if (list->owner) record_ref(list->owner);
+}
+
+static void retry(struct waitlist *list) {
+    LIST_EACH(&list->waiters) {
+        struct waiter *waiter = CONTAINER_OF(link, struct waiter, link);
+        struct request request;
+        reply_begin(&request, waiter->connection, waiter->id);
+        tensord_status status = waiter->kind->attempt(&request, waiter);
+        reply_end(&request, status);
+        if (status == STATUS_DEFER) continue;
+        channel_flush(&waiter->connection->channel);
+        connection_stir(waiter->connection);
+        stop_waiting(waiter);
+    }
+}
+
+void waiters_wake(struct server *server) {
+    if (server->catalog.changed) waitlist_stir(server, &server->name_waiters);
+    server->catalog.changed = false;
+    while (!link_is_alone(&server->stirred)) {
+        struct waitlist *list = CONTAINER_OF(server->stirred.next, struct waitlist, stirred);
+        link_remove(&list->stirred);
+        retry(list);
+        record_unref(list->owner);
+    }
+}
+
+void waiters_cancel(struct connection *connection, uint64_t id) {
+    LIST_EACH(&connection->waiters) {
+        struct waiter *waiter = CONTAINER_OF(link, struct waiter, own);
+        if (id && waiter->id != id) continue;
+        if (write_failure(&connection->channel.out, waiter->id, TENSORD_E_TIMEOUT, "cancelled"))
+            connection_dismiss(connection, TENSORD_E_NOMEM);
+        stop_waiting(waiter);
+    }
+}
+
+tensord_status serve_cancel(struct request *request) {
+    uint64_t id = read_uint(&request->arguments);
+    TRY(arguments_end(request));
+    if (id) waiters_cancel(request->connection, id);
+    return TENSORD_OK;
+}

@@ -1,0 +1,44 @@
+// Calls that wait for another client: for a name, an item, room or rows.
+#pragma once
+
+#include "daemon/list.h"
+#include "tensor/error.h"
+
+struct connection;
+struct request;
+struct server;
+struct waiter;
+
+struct waiter_kind {
+    size_t size; // of the record that starts with the waiter
+    // Answers the call, or gives STATUS_DEFER having changed nothing.
+    tensord_status (*attempt)(struct request *request, struct waiter *waiter);
+    void (*release)(struct waiter *waiter); // may be NULL
+};
+
+struct waiter {
+    const struct waiter_kind *kind;
+    struct link link, own; // in its waitlist, and in its connection's list
+    struct connection *connection;
+    uint64_t id;
+};
+
+struct waitlist {
+    struct link waiters; // in order of arrival
+    struct link stirred;
+    struct record *owner; // what the list is part of, or NULL
+};
+
+static inline void waitlist_init(struct waitlist *list, struct record *owner) {
+    link_init(&list->waiters);
+    link_init(&list->stirred);
+    list->owner = owner;
+}
+
+// Answers now, or else waits as a copy of `waiter`. Takes over what it refers to either way.
+tensord_status waiter_serve(struct request *request, struct waitlist *list, struct waiter *waiter);
+// Has its waiters try again, once the reply that is being written has ended.
+void waitlist_stir(struct server *server, struct waitlist *list);
+void waiters_wake(struct server *server);
+// Ends a connection's waits: the call `id`, or with 0 all of them.
+void waiters_cancel(struct connection *connection, uint64_t id);

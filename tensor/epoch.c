@@ -1,0 +1,84 @@
+#include "tensor/epoch.h"
+
+#include <inttypes.h>
+
+#include "tensor/random.h"
+
+// A Feistel network mixes poorly on a small grid, so short epochs walk a larger one.
+enum { ROUNDS = 6, MIN_SIDE_BITS = 5, MIXED_AT_ONCE = 64 };
+
+// A permutation of a grid that is barely larger than the epoch, by adding to each coordinate in
+// turn a hash of the other.
+struct grid {
+    int low_bits;
+    uint32_t sides[2];
+    uint32_t keys[ROUNDS];
+};
+
+static inline uint32_t shifted(uint32_t own, uint32_t side, uint32_t other, uint32_t key) {
+    uint32_t hash = (other ^ key) * 0x7feb352dU;
+    hash = (hash ^ hash >> 15) * 0x846ca68bU;
+    hash = (hash ^ hash >> 16) * 0x9e3779b1U;
+    own += (uint32_t)((uint64_t)hash * side >> 32);
+    return own >= side ? own - side : own;
+}
+
+// Round by round, in loops that the compiler makes vectors of.
+static inline void permute(const struct grid *grid, int count, int64_t *cells) {
+    uint32_t low[MIXED_AT_ONCE];
+    uint32_t high[MIXED_AT_ONCE];
+    for (int at = 0; at < count; at++) {
+        low[at] = (uint32_t)cells[at] & (grid->sides[0] - 1);
+        high[at] = (uint32_t)(cells[at] >> grid->low_bits);
+    }
+    for (int round = 0; round < ROUNDS; round += 2)
+        for (int at = 0; at < count; at++) {
+            high[at] = shifted(high[at], grid->sides[1], low[at], grid->keys[round]);
+            low[at] = shifted(low[at], grid->sides[0], high[at], grid->keys[round + 1]);
+        }
+    for (int at = 0; at < count; at++) cells[at] = (int64_t)high[at] << grid->low_bits | low[at];
+}
+
+void shuffled_rows(uint64_t key, int64_t length, int64_t first, int64_t count, int64_t *rows) {
+    struct grid grid = {MIN_SIDE_BITS};
+    while (length >> 2 * grid.low_bits > 1) grid.low_bits++;
+    grid.sides[0] = 1U << grid.low_bits;
+    grid.sides[1] = (uint32_t)(length >> grid.low_bits) + 1;
+    if (grid.sides[1] < 1U << MIN_SIDE_BITS) grid.sides[1] = 1U << MIN_SIDE_BITS;
+    for (int round = 0; round < ROUNDS; round++)
+        grid.keys[round] = (uint32_t)random_at(key, (uint64_t)round);
+
+    for (int64_t at = 0; at < count; at++) rows[at] = first + at;
+    for (int64_t at = 0; at < count; at += MIXED_AT_ONCE)
+        permute(&grid, count - at < MIXED_AT_ONCE ? (int)(count - at) : MIXED_AT_ONCE, rows + at);
+    // Following a cell's cycle until it is back inside keeps this a permutation.
+    for (int64_t at = 0; at < count; at++)
+        while (rows[at] >= length) permute(&grid, 1, rows + at);
+}
+
+int64_t sharing_steps(const struct sharing *sharing, int64_t left) {
+    int64_t whole = sharing->batch_size * sharing->world_size;
+    return left / whole + (!sharing->drops_last && left % whole);
+}
+
+tensord_status sharing_check(const struct sharing *sharing, int64_t left) {
+    if (sharing_steps(sharing, left) * sharing->world_size <= left) return TENSORD_OK;
+    return FAIL(TENSORD_E_VALUE,
+                "%" PRId64 " rows cannot give each of %" PRId64
+                " ranks the same number of batches, none of them empty; pass %s",
+                left, sharing->world_size,
+                left < sharing->world_size ? "a smaller world_size"
+                                           : "drop_last=True, or a batch_size of 2 or more");
+}
+
+// The last step but one leaves a row for each rank in the last. No earlier step has to shrink.
+int64_t sharing_next(const struct sharing *sharing, int64_t left) {
+    int64_t whole = sharing->batch_size * sharing->world_size;
+    int64_t spare = left - (sharing_steps(sharing, left) - 1) * sharing->world_size;
+    return spare < whole ? spare : whole;
+}
+
+int64_t sharing_start(const struct sharing *sharing, int64_t rows, int64_t rank) {
+    int64_t longer = rows % sharing->world_size;
+    return rows / sharing->world_size * rank + (rank < longer ? rank : longer);
+}
