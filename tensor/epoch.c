@@ -24,7 +24,8 @@ static inline uint32_t shifted(uint32_t own, uint32_t side, uint32_t other, uint
 }
 
 // Round by round, in loops that the compiler makes vectors of.
-static inline void permute(const struct grid *grid, int count, int64_t *cells) {
+__attribute__((always_inline)) static inline void permute(const struct grid *grid, int count,
+                                                          int64_t *cells) {
     uint32_t low[MIXED_AT_ONCE];
     uint32_t high[MIXED_AT_ONCE];
     for (int at = 0; at < count; at++) {
@@ -39,6 +40,25 @@ static inline void permute(const struct grid *grid, int count, int64_t *cells) {
     for (int at = 0; at < count; at++) cells[at] = (int64_t)high[at] << grid->low_bits | low[at];
 }
 
+#ifdef __x86_64__
+__attribute__((target("avx2"))) static void permute_widely(const struct grid *grid,
+                                                           int64_t *cells) {
+    permute(grid, MIXED_AT_ONCE, cells);
+}
+#endif
+
+static void permute_all(const struct grid *grid, int64_t count, int64_t *cells) {
+    for (; count > 0; count -= MIXED_AT_ONCE, cells += MIXED_AT_ONCE) {
+#ifdef __x86_64__ // whose baseline cannot multiply vectors of 32 bits
+        if (count >= MIXED_AT_ONCE && __builtin_cpu_supports("avx2")) {
+            permute_widely(grid, cells);
+            continue;
+        }
+#endif
+        permute(grid, count < MIXED_AT_ONCE ? (int)count : MIXED_AT_ONCE, cells);
+    }
+}
+
 void shuffled_rows(uint64_t key, int64_t length, int64_t first, int64_t count, int64_t *rows) {
     struct grid grid = {MIN_SIDE_BITS};
     while (length >> 2 * grid.low_bits > 1) grid.low_bits++;
@@ -49,8 +69,7 @@ void shuffled_rows(uint64_t key, int64_t length, int64_t first, int64_t count, i
         grid.keys[round] = (uint32_t)random_at(key, (uint64_t)round);
 
     for (int64_t at = 0; at < count; at++) rows[at] = first + at;
-    for (int64_t at = 0; at < count; at += MIXED_AT_ONCE)
-        permute(&grid, count - at < MIXED_AT_ONCE ? (int)(count - at) : MIXED_AT_ONCE, rows + at);
+    permute_all(&grid, count, rows);
     // Following a cell's cycle until it is back inside keeps this a permutation.
     for (int64_t at = 0; at < count; at++)
         while (rows[at] >= length) permute(&grid, 1, rows + at);

@@ -5,7 +5,7 @@
 #include "client/c/wait.h"
 
 // Enough to ride out a wake-up, and little enough to stay in the cache until it is read.
-enum { AHEAD_BYTES = 2 << 20, FEWEST_AHEAD = 2, MOST_AHEAD = 8 };
+enum { AHEAD_BYTES = 1 << 20, FEWEST_AHEAD = 2, MOST_AHEAD = 8 };
 
 int stream_depth(int64_t batch_bytes) {
     int64_t depth = AHEAD_BYTES / (batch_bytes + 1);
