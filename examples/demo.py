@@ -85,11 +85,13 @@ def run(arguments: argparse.Namespace, cleanup: ExitStack) -> None:
     one_copy = store_dataset(store, arguments.folder.expanduser())
     train, test = store["train"], store["test"]
     weights = store.put("weights", worker.initial_weights()).to_dict()
+    workers = min(WORKERS, len(train))  # each needs a row
     print(f"Stored {len(train):,} training and {len(test):,} test images in daemon {daemon.pid}.")
-    print(f"{WORKERS} workers are training on {arguments.steps:,} batches each...", flush=True)
+    print(f"{workers} workers are training on {arguments.steps:,} batches each...", flush=True)
 
     trainer = [sys.executable, worker.__file__, socket, "--steps", arguments.steps]
-    commands = {f"worker {seed}": [*trainer, "--seed", seed] for seed in range(WORKERS)}
+    trainer += ["--world-size", workers]
+    commands = {f"worker {rank}": [*trainer, "--rank", rank] for rank in range(workers)}
     commands["the C reader"] = [arguments.reader, socket, "--stay"]
     clients = {name: cleanup.enter_context(running(*words)) for name, words in commands.items()}
     reports = first_lines(clients)
@@ -101,7 +103,7 @@ def run(arguments: argparse.Namespace, cleanup: ExitStack) -> None:
     if train["held_out"].any():
         print(f"Held-out accuracy: {worker.accuracy(weights, train[train['held_out']]):.1%}")
     print(f"Test accuracy:     {worker.accuracy(weights, test):.1%}")
-    print(f"Batches a second:  {WORKERS * arguments.steps / seconds:,.0f}, training included")
+    print(f"Batches a second:  {workers * arguments.steps / seconds:,.0f}, training included")
     print(
         f"Shared memory:     {memory / 1e6:.1f} MB across {len(pids)} processes (PSS), with "
         f"weights and batches; one copy of the data is {one_copy / 1e6:.1f} MB"

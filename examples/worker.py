@@ -3,6 +3,7 @@
 import argparse
 import sys
 import time
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -40,10 +41,16 @@ def accuracy(weights: Weights, data: tensord.TensorDict) -> float:
     return float(np.mean(logits.argmax(1) == data["label"]))
 
 
-def draw_pairs(train: tensord.TensorDict, random: np.random.Generator) -> tensord.TensorDict:
-    """Random training rows, with batch size [2, n]."""
-    rows = train[random.integers(len(train), size=ROWS)]  # gather
-    rows = rows[~rows["held_out"]]  # mask
+def endless(loader: tensord.Loader) -> Iterator[tensord.TensorDict]:
+    while True:
+        yield from loader  # each pass is the next epoch
+
+
+def pair_up(batch: tensord.TensorDict) -> tensord.TensorDict | None:
+    """The batch's training rows, with batch size [2, n], unless there are too few."""
+    rows = batch[~batch["held_out"]]  # mask
+    if len(rows) < 2:
+        return None
     halves = rows.split(len(rows) // 2)  # split, into views
     return tensord.stack(halves[:2])  # stack
 
@@ -68,18 +75,23 @@ def learn(weights: Weights, pairs: tensord.TensorDict, mix: float, rate: float) 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("socket")
-    parser.add_argument("--seed", type=int, required=True)
+    parser.add_argument("--rank", type=int, required=True)
+    parser.add_argument("--world-size", type=int, required=True)
     parser.add_argument("--steps", type=int, required=True)
     arguments = parser.parse_args()
-    random = np.random.default_rng(arguments.seed)
+    random = np.random.default_rng(arguments.rank)
 
     with tensord.connect(arguments.socket) as store:
-        train = store["train"]
+        # Between them, the workers get every row once an epoch.
+        loader = store.loader(
+            "train", ROWS, shuffle=True, rank=arguments.rank, world_size=arguments.world_size
+        )
         weights = store["weights"].to_dict()  # numpy arrays on the shared memory
         start = time.perf_counter()
-        for step in range(arguments.steps):
+        for step, batch in zip(range(arguments.steps), endless(loader), strict=False):
             rate = LEARNING_RATE * (1 - step / arguments.steps)
-            learn(weights, draw_pairs(train, random), random.beta(0.1, 0.1), rate)
+            if (pairs := pair_up(batch)) is not None:
+                learn(weights, pairs, random.beta(0.1, 0.1), rate)
         print(time.perf_counter() - start, flush=True)
         sys.stdin.read()  # the demo measures memory while every process is alive
 

@@ -12,9 +12,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 import tensord
-from support import DAEMON, PATIENCE, ROOT, wait_until
+from support import DAEMON, PATIENCE, ROOT, is_running, wait_until
 
 # Beside the daemon under test, so that a sanitizer run checks it too.
 READER = Path(os.environ.get("TENSORD_DAEMON") or ROOT / "build/tensord").with_name("read_store")
@@ -156,7 +157,7 @@ def started(folder, word):
     return next(pid for pid, command in processes_naming(folder).items() if word in command)
 
 
-@pytest.mark.parametrize("victim", ["--seed 1", "--stay", "--socket"])
+@pytest.mark.parametrize("victim", ["--rank 1", "--stay", "--socket"])
 def test_demo_stops_when_a_process_dies(tmp_path, folder, victim):
     with demo(write(tmp_path, idx_files()), steps=ENDLESS) as process:
         os.kill(started(folder, victim), signal.SIGKILL)
@@ -184,6 +185,50 @@ def test_reader_computes_what_numpy_does(daemon):
         store.put("train", {"image": images, "label": np.arange(90) % 3}, [90])
         output = subprocess.check_output([READER, daemon.socket], text=True)
     assert f"mean pixel {images.mean():.2f}; {images[::3].mean():.2f} in the 30 rows" in output
+
+
+@contextmanager
+def torchrun(daemon, data, checkpoint, epochs):
+    command = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
+    command += ["--local-addr", "127.0.0.1", "--nproc-per-node", "2", ROOT / "examples/ddp.py"]
+    command += [checkpoint, "--data", data, "--epochs", str(epochs)]
+    env = os.environ | {"TENSORD_SOCKET": daemon.socket, "OMP_NUM_THREADS": "1"}
+    with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            yield process
+        finally:
+            process.terminate()  # torchrun passes it on to its ranks
+
+
+def train_to_the_end(*arguments):
+    with torchrun(*arguments) as process:
+        output, _ = process.communicate(timeout=4 * PATIENCE)
+    assert process.returncode == 0
+    return output.splitlines()
+
+
+def test_ddp_resumes_to_the_weights_of_an_unbroken_run(daemon, tmp_path):
+    rows = 59 * 128 + 1  # so that an epoch's last two steps shrink, and neither is saved
+    data = write(tmp_path / "data", idx_files(rows))
+    broken, unbroken = tmp_path / "broken.pt", tmp_path / "unbroken.pt"
+    with tensord.connect(daemon.socket) as store, torchrun(daemon, data, broken, ENDLESS) as run:
+        assert any(line.startswith("epoch 1,") for line in run.stdout)
+        ranks = {client["pid"] for client in store.stats()["clients"]} - {os.getpid()}
+        assert len(ranks) == 2
+        for pid in [run.pid, *ranks]:
+            with suppress(ProcessLookupError):  # a rank does not outlive the other for long
+                os.kill(pid, signal.SIGKILL)
+        wait_until(lambda: not any(map(is_running, ranks)))
+    position = torch.load(broken)["loader"]
+    assert 0 < position["rows"] < rows
+
+    epochs = position["epoch"] + 2
+    resumed, whole = (train_to_the_end(daemon, data, path, epochs) for path in (broken, unbroken))
+    assert len(resumed) < len(whole)
+    assert resumed == whole[-len(resumed) :]
+    assert figure("Test accuracy:", whole[-1]) > 95
+    models = (torch.load(path)["model"] for path in (broken, unbroken))
+    torch.testing.assert_close(*models, rtol=0, atol=0)
 
 
 def test_particles():
