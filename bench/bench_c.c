@@ -2,12 +2,14 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/wait.h>
 #include <time.h>
+#include <unistd.h>
 
 #include <tensord.h>
 
 enum { MAX_LEAVES = 6, GATHER_ROWS = 256, PARTS = 16, PART_ROWS = 32 };
-enum { WARM_UPS = 2, MIN_ROUNDS = 5, MAX_ROUNDS = 1001, SECONDS_PER_ROW = 1 };
+enum { WARM_UPS = 2, MIN_ROUNDS = 5, MAX_ROUNDS = 1001, SECONDS_PER_ROW = 1, EPOCH_ROUNDS = 9 };
 #define COUNT(array) (sizeof(array) / sizeof *(array))
 
 struct column {
@@ -190,24 +192,28 @@ static void verify(const struct workload *w, const struct input *in, const struc
     }
 }
 
-// Makes the call, obtains every leaf, and releases the result.
+// Obtains every leaf, checks them if `expected` is given, and releases the result.
+static void use(const struct workload *w, const struct input *expected, struct output *out) {
+    out->count = out->one ? 1 : out->parts.count;
+    out->values = out->one ? &out->one : out->parts.values;
+    for (size_t part = 0; part < out->count; part++)
+        for (size_t leaf = 0; leaf < w->leaves; leaf++)
+            check(tensord_leaf(out->values[part], TENSORD_KEY(w->columns[leaf].key),
+                               &out->leaves[part][leaf]));
+    if (expected) verify(w, expected, out);
+    for (size_t part = 0; part < out->count; part++)
+        for (size_t leaf = 0; leaf < w->leaves; leaf++)
+            tensord_array_release(&out->leaves[part][leaf]);
+    if (out->one) tensord_free(out->one);
+    else tensord_parts_free(&out->parts);
+}
+
 static void run(const struct operation *op, const struct workload *w, const struct input *in,
                 bool verifies) {
     struct output out;
     out.one = NULL;
     op->ours(w, in, &out);
-    out.count = out.one ? 1 : out.parts.count;
-    out.values = out.one ? &out.one : out.parts.values;
-    for (size_t part = 0; part < out.count; part++)
-        for (size_t leaf = 0; leaf < w->leaves; leaf++)
-            check(tensord_leaf(out.values[part], TENSORD_KEY(w->columns[leaf].key),
-                               &out.leaves[part][leaf]));
-    if (verifies) verify(w, in, &out);
-    for (size_t part = 0; part < out.count; part++)
-        for (size_t leaf = 0; leaf < w->leaves; leaf++)
-            tensord_array_release(&out.leaves[part][leaf]);
-    if (out.one) tensord_free(out.one);
-    else tensord_parts_free(&out.parts);
+    use(w, verifies ? in : NULL, &out);
     if (op->ours == put) check(tensord_delete(w->store, "bench_c"));
 }
 
@@ -222,6 +228,15 @@ static double print_median(double *times, size_t count) {
     if (median < 1e-3) printf(" %.2f us |", median * 1e6);
     else printf(" %.2f ms |", median * 1e3);
     return median;
+}
+
+static void print_row(const char *name, const struct workload *w, double *ours, double *plain,
+                      size_t rounds) {
+    printf("| %s | %s |", name, w->name);
+    double median = print_median(ours, rounds);
+    if (plain) printf(" %.2fx |\n", print_median(plain, rounds) / median);
+    else puts(" (a view) | |");
+    fflush(stdout);
 }
 
 static void measure(const struct operation *op, const struct workload *w, struct input *in) {
@@ -242,11 +257,102 @@ static void measure(const struct operation *op, const struct workload *w, struct
         op->plain(w, in);
         plain[rounds] = now() - start;
     }
-    printf("| %s | %s |", op->name, w->name);
-    double median = print_median(ours, rounds);
-    if (op->plain) printf(" %.2fx |\n", print_median(plain, rounds) / median);
-    else puts(" (a view) | |");
-    fflush(stdout);
+    print_row(op->name, w, ours, op->plain ? plain : NULL, rounds);
+}
+
+// Streams. A round is a whole epoch, which starts with nothing made ahead.
+
+struct epochs {
+    const struct workload *w;
+    int64_t steps;
+    int64_t *order; // of the rows, for memcpy and for the producer
+    tensord_loader *loader;
+    tensord_queue *queue;
+    int orders; // a byte written here has the producer put an epoch
+};
+
+static struct input batch_at(const struct epochs *e, int64_t step) {
+    return (struct input){e->order + step * GATHER_ROWS, GATHER_ROWS, 1};
+}
+
+static void load_epoch(const struct epochs *e, bool verifies) {
+    tensord_stream *stream = NULL;
+    struct output out;
+    check(tensord_loader_pass(e->loader, NULL, &stream));
+    for (int64_t step = 0; step < e->steps; step++) {
+        tensord_array ids;
+        check(tensord_next(stream, &out.one));
+        if (!out.one) fail("an epoch has too few batches");
+        check(tensord_extra(out.one, "ids", &ids));
+        use(e->w, verifies ? &(struct input){ids.data, GATHER_ROWS, 1} : NULL, &out);
+        tensord_array_release(&ids);
+    }
+    tensord_stream_free(stream);
+}
+
+static void receive_epoch(const struct epochs *e, bool verifies) {
+    struct output out;
+    if (write(e->orders, "", 1) != 1) fail("the producer has gone");
+    for (int64_t step = 0; step < e->steps; step++) {
+        struct input in = batch_at(e, step);
+        check(tensord_queue_get(e->queue, &out.one));
+        if (!out.one) fail("the queue has ended");
+        use(e->w, verifies ? &in : NULL, &out);
+    }
+}
+
+static _Noreturn void produce(const struct epochs *e, int orders) {
+    struct output out;
+    for (char order = 0; read(orders, &order, 1) == 1;)
+        for (int64_t step = 0; step < e->steps; step++) {
+            struct input in = batch_at(e, step);
+            gather(e->w, &in, &out);
+            check(tensord_queue_put(e->queue, out.one));
+            tensord_free(out.one);
+        }
+    _exit(EXIT_SUCCESS);
+}
+
+static void measure_epochs(const char *name, const struct epochs *e,
+                           void (*epoch)(const struct epochs *, bool verifies)) {
+    double ours[EPOCH_ROUNDS], plain[EPOCH_ROUNDS];
+    epoch(e, true);
+    for (int round = 0; round < EPOCH_ROUNDS; round++) {
+        double start = now();
+        epoch(e, false);
+        double middle = now();
+        for (int64_t step = 0; step < e->steps; step++) {
+            struct input in = batch_at(e, step);
+            copy_runs(e->w, &in);
+        }
+        ours[round] = (middle - start) / (double)e->steps;
+        plain[round] = (now() - middle) / (double)e->steps;
+    }
+    print_row(name, e->w, ours, plain, EPOCH_ROUNDS);
+}
+
+static void measure_streams(const struct workload *w, struct input *in) {
+    draw_runs(w, in, w->rows, 1);
+    struct epochs e = {w, w->rows / GATHER_ROWS, in->starts};
+    tensord_loader_options options = {GATHER_ROWS, .shuffle = true, .drop_last = true};
+    check(tensord_loader_new(w->store, NULL, w->stored, &options, &e.loader));
+    measure_epochs("shuffled epoch, batch 256", &e, load_epoch);
+    tensord_loader_free(e.loader);
+
+    tensord_value *queue = NULL;
+    int ends[2];
+    check(tensord_queue_new(w->store, NULL, NULL, &queue));
+    check(tensord_queue_open(queue, &e.queue));
+    pid_t producer = pipe(ends) ? -1 : fork();
+    if (producer < 0) fail("cannot start a producer");
+    close(ends[producer ? 0 : 1]);
+    if (!producer) produce(&e, ends[0]);
+    e.orders = ends[1];
+    measure_epochs("gather 256 rows and pass them to another process", &e, receive_epoch);
+    close(e.orders);
+    waitpid(producer, NULL, 0);
+    tensord_queue_close(e.queue);
+    tensord_free(queue);
 }
 
 static void fill(struct column *c, int64_t rows) {
@@ -273,6 +379,7 @@ static void measure_workload(struct workload *w) {
                        .mask = allocate((size_t)w->rows)};
 
     for (size_t i = 0; i < COUNT(operations); i++) measure(&operations[i], w, &in);
+    measure_streams(w, &in);
 
     for (int i = 0; i < PARTS; i++) tensord_free(in.parts[i]);
     free(in.starts);

@@ -12,6 +12,7 @@ import tensord
 from harness import Row
 from workloads import RANDOM, Workload, assert_same
 
+DATASETS = ["control", "wide", "images", "tokens", "audio"]
 TARGETS = {
     ("gather 256 rows", "control", "tensordict"): 4,
     ("gather 256 rows", "wide", "tensordict"): 6,

@@ -1,6 +1,8 @@
 """Times tensord and a peer in one run, alternating, and prints their ratio beside the target."""
 
 import gc
+import multiprocessing
+import resource
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -9,6 +11,8 @@ from typing import Any
 
 ROUNDS = 9
 ROUND_SECONDS = 0.05
+STREAM_ROUNDS = 5
+STREAM_ROUND_SECONDS = 0.3
 
 
 @dataclass
@@ -23,38 +27,56 @@ class Row:
     check: Callable[[Any, Any], None]
     before: Callable[[], None] | None = None  # runs before each call, outside the time
     daemon: Callable[[], int] | None = None  # its pid, if it is not the usual one
+    # If set, a call is a whole stream of that many batches, and times are for one. It starts and
+    # ends with every process idle, so neither side has a head start or slows the other.
+    batches: int | None = None
 
 
-def _cpu_seconds(daemon: int) -> float:
-    daemon_clock = (~daemon << 3) | 2  # what clock_getcpuclockid gives on Linux
-    return time.process_time() + time.clock_gettime(daemon_clock)
+def _cpu_of(pid: int) -> float:
+    return time.clock_gettime((~pid << 3) | 2)  # the clock that clock_getcpuclockid gives on Linux
+
+
+def _workers_cpu() -> float:
+    """Of this process's children, running or ended."""
+    running = sum(_cpu_of(child.pid) for child in multiprocessing.active_children())
+    ended = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return running + ended.ru_utime + ended.ru_stime
 
 
 def _time(call: Callable[[int], Any], numbers: range, daemon: int) -> tuple[float, float]:
-    cpu = _cpu_seconds(daemon)
+    cpu = time.process_time() + _cpu_of(daemon)
     start = time.perf_counter()
     for number in numbers:
         call(number)
-    return time.perf_counter() - start, _cpu_seconds(daemon) - cpu
+    return time.perf_counter() - start, time.process_time() + _cpu_of(daemon) - cpu
+
+
+def _mean(row: Row, call: Callable[[int], Any], numbers: range, daemon: int) -> Sequence[float]:
+    workers = _workers_cpu() if row.batches else 0
+    wall, cpu = _time(call, numbers, row.daemon() if row.daemon else daemon)
+    if row.batches:
+        cpu += _workers_cpu() - workers
+    return wall / len(numbers), cpu / len(numbers)
 
 
 def _round(row: Row, call: Callable[[int], Any], numbers: range, daemon: int) -> Sequence[float]:
     """The wall and CPU seconds of one call."""
     time.sleep(0.02)  # torch's threads spin for a while after their work
     if row.before is None:
-        call(numbers.stop)
-        return [total / len(numbers) for total in _time(call, numbers, daemon)]
+        if not row.batches:
+            call(numbers.stop)
+        return _mean(row, call, numbers, daemon)
     samples = []
     for number in numbers[:50]:
         row.before()
-        samples.append(
-            _time(call, range(number, number + 1), row.daemon() if row.daemon else daemon)
-        )
+        samples.append(_mean(row, call, range(number, number + 1), daemon))
     return [statistics.mean(column) for column in zip(*samples, strict=True)]
 
 
 def _calls_per_round(row: Row, call: Callable[[int], Any], daemon: int) -> int:
-    seconds, _ = _round(row, call, range(3), daemon)
+    seconds, _ = _round(row, call, range(1 if row.batches else 3), daemon)
+    if row.batches:
+        return max(1, int(STREAM_ROUND_SECONDS / seconds))
     return max(2, min(20_000, int(ROUND_SECONDS / seconds)))
 
 
@@ -79,7 +101,7 @@ def measure(row: Row, daemon: int) -> bool:
     samples: list[list[Sequence[float]]] = [[], []]
     gc.collect()
     gc.freeze()
-    for turn in range(ROUNDS):
+    for turn in range(STREAM_ROUNDS if row.batches else ROUNDS):
         for side, call in enumerate(calls):
             first = turn * (counts[side] + 1)
             samples[side].append(_round(row, call, range(first, first + counts[side]), daemon))
@@ -87,7 +109,8 @@ def measure(row: Row, daemon: int) -> bool:
     theirs, ours = ([statistics.median(c) for c in zip(*side, strict=True)] for side in samples)
     ratio = theirs[0] / ours[0]
     met = row.target is None or ratio >= row.target
-    times = " | ".join(f"{duration(wall)} ({duration(cpu)})" for wall, cpu in (theirs, ours))
+    each = row.batches or 1
+    times = " | ".join(f"{duration(t[0] / each)} ({duration(t[1] / each)})" for t in (theirs, ours))
     target = "" if row.target is None else f"{row.target:g}x{'' if met else ', missed'}"
     print(f"| {row.name} | {row.peer} | {times} | {ratio:.1f}x | {target} |", flush=True)
     return met

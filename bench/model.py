@@ -13,6 +13,7 @@ from workloads import Workload, as_tensordict, assert_same, random_arrays
 
 # Few leaves and many, small rows and large. The batch size is [ROWS / 16, 16].
 ROWS = {"control": 256, "wide": 256, "images": 256}
+DATASETS = list(ROWS)
 MANY_BYTES = 1 << 20
 
 
@@ -116,8 +117,6 @@ def _inputs(library: Any, make: Callable[[Any], Any], sources: list[Any]) -> Any
 
 
 def rows(data: Workload) -> Iterator[Row]:
-    if data.name not in ROWS:
-        return
     arrays = [random_arrays(data.name, ROWS[data.name]) for _ in range(2)]
     sources = [as_tensordict(each).reshape(16, 16) for each in arrays]
     ours = _inputs(tensord, data.stores["torch"].tensordict, sources)

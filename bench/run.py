@@ -15,12 +15,14 @@ import tensordict
 import torch
 
 import core
+import loading
 import model
+import readers
 import tensord
 from harness import duration, measure, print_header
 from workloads import SCHEMAS, Workload
 
-SUITES = {"core": core, "model": model}
+SUITES = {"core": core, "model": model, "loading": loading}
 
 
 def describe_machine() -> None:
@@ -77,9 +79,12 @@ def main() -> None:
     with ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:
         for suite in [name for name in SUITES if name in words] or SUITES:
             print_header()
-            for dataset in [name for name in SCHEMAS if name in words] or SCHEMAS:
-                missed += pool.submit(run_rows, suite, dataset, words).result()
+            for dataset in [name for name in SCHEMAS if name in words] or SUITES[suite].DATASETS:
+                if dataset in SUITES[suite].DATASETS:
+                    missed += pool.submit(run_rows, suite, dataset, words).result()
             print(flush=True)
+    if all(word in "loading eight readers" for word in words):
+        missed += not readers.measure()
     if not words:
         with tensord.launch() as store:
             subprocess.run([arguments.c_program, store.socket], check=True)

@@ -28,6 +28,7 @@ SCHEMAS: dict[str, tuple[int, dict[str, tuple[str, tuple[int, ...]]]]] = {
         },
     ),
     "wide": (100_000, {f"leaf{number}": ("float32", (8,)) for number in range(64)}),
+    "fashion": (60_000, {"image": ("uint8", (28, 28)), "label": ("int64", ())}),
     "images": (10_000, {"image": ("uint8", (3, 224, 224)), "label": ("int64", ())}),
     # Nothing was tuned on these two.
     "tokens": (200_000, {"ids": ("int32", (333,)), "mask": ("bool", (333,)), "y": ("int16", (3,))}),
