@@ -67,10 +67,12 @@ void waiters_wake(struct server *server) {
 }
 
 void waiters_cancel(struct connection *connection, uint64_t id) {
+    tensord_status status = id ? TENSORD_E_TIMEOUT : TENSORD_E_DISCONNECTED;
+    const char *reason = id ? "cancelled" : "the store has been closed";
     LIST_EACH(&connection->waiters) {
         struct waiter *waiter = CONTAINER_OF(link, struct waiter, own);
         if (id && waiter->id != id) continue;
-        if (write_failure(&connection->channel.out, waiter->id, TENSORD_E_TIMEOUT, "cancelled"))
+        if (write_failure(&connection->channel.out, waiter->id, status, reason))
             connection_dismiss(connection, TENSORD_E_NOMEM);
         stop_waiting(waiter);
     }

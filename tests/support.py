@@ -1,6 +1,7 @@
 """Helpers for tests that start, watch and kill real processes."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -35,6 +36,27 @@ def is_running(pid):
         return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
     except OSError:
         return False
+
+
+def cpu_ticks(pid):
+    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    return int(fields[11]) + int(fields[12])
+
+
+def wait_until_asleep(pid):
+    """Until its main thread has been found sleeping many times in a row."""
+    states = []
+
+    def has_slept():
+        states.append(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0])
+        return states[-10:] == ["S"] * 10
+
+    wait_until(has_slept)
+
+
+def shared_pss(pid):
+    smaps = Path(f"/proc/{pid}/smaps").read_text()
+    return 1024 * sum(map(int, re.findall(r"tensord-segment.*?\nPss: +(\d+)", smaps, re.S)))
 
 
 @dataclass

@@ -13,7 +13,16 @@ import numpy as np
 import pytest
 
 import tensord
-from support import MIB, Footprint, output_of, python, start_daemon, used_becomes, wait_until
+from support import (
+    MIB,
+    Footprint,
+    output_of,
+    python,
+    shared_pss,
+    start_daemon,
+    used_becomes,
+    wait_until,
+)
 
 
 def churn(store):
@@ -190,11 +199,6 @@ def test_a_gibibyte_fits_beside_a_small_dev_shm():
         print(shm.f_blocks * shm.f_frsize >> 20, td["x"].min())
     """
     assert output_of(code) == "64 3"
-
-
-def shared_pss(pid):
-    smaps = Path(f"/proc/{pid}/smaps").read_text()
-    return 1024 * sum(map(int, re.findall(r"tensord-segment.*?\nPss: +(\d+)", smaps, re.S)))
 
 
 READER = """
