@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 # A piece of work. The dataset's length alone decides it, since each piece is seeded on its own.
 MOST_ROWS, FEWEST_PIECES = 256, 256
+_NOTE = "in item {} of the dataset"
 
 
 def _entries(item: Any, keys: Sequence[str] | None) -> Any:
@@ -44,7 +45,7 @@ class Reading:
             try:
                 self.target._write_row(at, _entries(self.dataset[at], self.keys))
             except Exception as error:
-                error.add_note(f"in item {at} of the dataset")
+                error.add_note(_NOTE.format(at))
                 raise
 
 
@@ -89,10 +90,18 @@ def from_dataset(
     length, seed = len(dataset), seed % 2**64
     if not length:
         raise BadValue("the dataset is empty, so its keys and shapes are not known")
+    keys = [keys] if isinstance(keys, str) else keys
+    if keys and len(set(keys)) < len(keys):
+        raise BadValue(f"keys={keys} has a name twice")
     bar = Progress("tensord: reading", length, "rows") if progress else None
     with generators_kept():
         seed_all([seed, 0])
-        target = store.zeros(_entries(dataset[0], keys), [length], "cpu", timeout=timeout)
+        try:
+            first = _entries(dataset[0], keys)
+        except Exception as error:
+            error.add_note(_NOTE.format(0))
+            raise
+        target = store.zeros(first, [length], "cpu", timeout=timeout)
         reading = Reading(dataset, keys, seed, target)
         for done in _read(reading, num_workers, multiprocessing_context, timeout):
             if bar:
