@@ -3,6 +3,7 @@
 #include "client/c/derive.h"
 #include "client/c/intake.h"
 #include "client/c/loader.h"
+#include "tensor/edit.h"
 
 struct pass {
     tensord_stream stream;
@@ -12,6 +13,7 @@ struct pass {
     tensord_value *source;
     struct snapshot tree; // the source's, kept by the daemon
     tensord_maker maker;
+    bool has_unbatched; // entries, which a gather shares with its source
     int word_count;
     uint16_t words[BOARD_WORDS]; // of the board, which count the writes to the source
 };
@@ -58,15 +60,14 @@ static tensord_status collect_made(struct pass *pass, const struct order *order,
     AUTO_SNAPSHOT struct snapshot tree = {0};
     TRY(pass->maker.collect(pass->maker.context, order->serial, waits, &made));
     if (!made) return waits ? FAIL(TENSORD_E_VALUE, "the maker gave no batch") : TENSORD_OK;
-    TRY(intake_value(pass->stream.store, INTAKE_SHARE, made, &tree));
+    enum intake how = pass->maker.hands_over ? INTAKE_SHARE : INTAKE_PASS;
+    TRY(intake_value(pass->stream.store, how, made, &tree));
     TRY(check_branch(tree.node));
     return value_new(pass->stream.store, node_take(&tree.node), batch);
 }
 
-static tensord_status collect_batch(tensord_stream *stream, struct order *order, bool waits,
-                                    tensord_value **batch) {
-    struct pass *pass = (struct pass *)stream;
-    if (pass->maker.collect) return collect_made(pass, order, waits, batch);
+static tensord_status collect_rows(struct pass *pass, struct order *order, bool waits,
+                                   tensord_value **batch) {
     if (!order->call) {
         tensord_index rows = {TENSORD_INDEX_ARRAY, .array = array_of(order->extras->children[0])};
         return tensord_take(pass->source, &rows, 1, batch);
@@ -74,6 +75,29 @@ static tensord_status collect_batch(tensord_stream *stream, struct order *order,
     bool is_there = false;
     TRY(order_finish(order, waits, &is_there));
     return is_there ? derive_result(order->call, pass->tree.node, batch) : TENSORD_OK;
+}
+
+static bool picks_unbatched(struct node *leaf, const void *context) {
+    (void)context;
+    return is_unbatched(leaf);
+}
+
+static tensord_status clone_leaves(struct node **leaves, const void *pass) {
+    return derive_node(((const struct pass *)pass)->stream.store, leaves,
+                       &(struct step){.kind = STEP_CLONE});
+}
+
+static tensord_status collect_batch(tensord_stream *stream, struct order *order, bool waits,
+                                    tensord_value **batch) {
+    struct pass *pass = (struct pass *)stream;
+    if (pass->maker.collect) return collect_made(pass, order, waits, batch);
+    if (!pass->has_unbatched) return collect_rows(pass, order, waits, batch);
+    AUTO_VALUE tensord_value *rows = NULL;
+    TRY(collect_rows(pass, order, waits, &rows));
+    if (!rows) return TENSORD_OK;
+    AUTO_NODE struct node *tree = node_ref(rows->node);
+    TRY(tree_edit_leaves(&tree, picks_unbatched, clone_leaves, pass));
+    return value_new(stream->store, node_take(&tree), batch);
 }
 
 static uint64_t count_writes(tensord_stream *stream) {
@@ -133,10 +157,16 @@ static tensord_status survey_leaf(struct node *leaf, void *context) {
     return TENSORD_OK;
 }
 
+static tensord_status note_unbatched(struct node *leaf, void *pass) {
+    ((struct pass *)pass)->has_unbatched |= is_unbatched(leaf);
+    return TENSORD_OK;
+}
+
 // Writes on a GPU are not counted, but gathers there are launched without waiting anyway.
 static tensord_status prepare_to_work_ahead(struct pass *pass) {
     tensord_store *store = pass->stream.store;
     pass->tree.node = node_ref(pass->source->node);
+    tree_visit(pass->tree.node, note_unbatched, pass);
     if (on_gpu(pass->tree.node)) return TENSORD_OK;
     TRY(board_ensure(store));
     TRY(blocks_publish(store, pass->tree.node)); // so that the daemon sees every write

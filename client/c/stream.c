@@ -14,7 +14,7 @@ int stream_depth(int64_t batch_bytes) {
 
 tensord_status destination_check(const struct destination *destination) {
     struct gpu_uuid exists;
-    bool needs_gpu = destination->moves ? destination->device : destination->pins;
+    bool needs_gpu = destination->pins || (destination->moves && destination->device);
     return needs_gpu ? gpu_uuid_of(destination->device, &exists) : TENSORD_OK;
 }
 
@@ -88,7 +88,7 @@ static tensord_status order_up_to(tensord_stream *stream, int count) {
 }
 
 static bool uploads(const tensord_stream *stream) {
-    return stream->destination.moves && stream->destination.device;
+    return stream->destination.moves && !stream->destination.pins && stream->destination.device;
 }
 
 static tensord_status deliver(tensord_stream *stream, tensord_value *made, tensord_value **batch) {
@@ -98,9 +98,10 @@ static tensord_status deliver(tensord_stream *stream, tensord_value *made, tenso
         TRY(device_start_upload(stream->store, to->device, &tree));
         return value_new(stream->store, node_take(&tree), batch);
     }
-    if (to->moves) return tensord_to(made, to->device, batch);
-    if (to->pins) return tensord_pin_memory(made, to->device, batch);
-    *batch = value_ref(made);
+    AUTO_VALUE tensord_value *moved = to->moves ? NULL : value_ref(made);
+    if (to->moves) TRY(tensord_to(made, to->pins ? TENSORD_CPU : to->device, &moved));
+    if (to->pins) return tensord_pin_memory(moved, to->device, batch);
+    *batch = value_ref(moved);
     return TENSORD_OK;
 }
 

@@ -384,7 +384,7 @@ typedef struct tensord_loader_options {
     size_t key_count;
     const tensord_array *weights; // one for each row, to draw with replacement; or NULL
     bool moves;                   // whether batches go to `device`, or stay where the source is
-    bool pins;                    // or stay on the host, pinned through the context of `device`
+    bool pins;                    // through the context of `device`; a move is then to the host
     int device;
 } tensord_loader_options;
 
@@ -418,6 +418,7 @@ typedef struct tensord_maker {
     tensord_status (*order)(void *context, int64_t serial, tensord_value *source,
                             const tensord_array *rows, const tensord_position *position);
     tensord_status (*collect)(void *context, int64_t serial, bool waits, tensord_value **batch);
+    bool hands_over; // or else batches are made private, as tensord_queue_put would
 } tensord_maker;
 
 // Begins a pass: at the position that was set, and otherwise of the next epoch. `maker` may be

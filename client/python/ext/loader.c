@@ -105,6 +105,7 @@ static PyObject *begin_method(Epochs *self, PyObject *arguments) {
     PyObject *helper = NULL;
     tensord_maker maker = {.order = order_from_maker, .collect = collect_from_maker};
     if (!PyArg_ParseTuple(arguments, "d|Oi", &timeout, &helper, &maker.ahead)) return NULL;
+    maker.hands_over = maker.ahead; // what workers make has been through a queue
     AUTO_OBJECT PyObject *made = (PyObject *)stream_blank(self->home, timeout);
     Stream *stream = maker.context = made;
     if (!stream) return NULL;

@@ -39,7 +39,7 @@ def destination(device: Any, pin_memory: bool) -> tuple[bool, bool, int]:
     """Whether batches move, whether they are pinned, and the device for that."""
     number = device_number(device)
     if pin_memory and number in (ANY, CPU):
-        return False, True, device_number("cuda")
+        return number == CPU, True, device_number("cuda")
     return number != ANY, False, max(number, CPU)
 
 

@@ -1,8 +1,9 @@
 """Makers, which libtensord's loader asks for batches in the daemon's place."""
 
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -16,16 +17,27 @@ Transform = Callable[[TensorDict], Any]
 Numbers = np.ndarray[Any, Any]
 
 
+def _has_unbatched(td: TensorDict) -> bool:
+    if (members := getattr(td, "tensordicts", None)) is not None:
+        return any(map(_has_unbatched, members))
+    leaves = frozenset(td._keys(False, True))
+    return any(
+        td._describe(key)[2] if key in leaves else _has_unbatched(td[key]) for key in td._keys()
+    )
+
+
 @dataclass
 class Recipe:
-    source: TensorDict
     transform: Transform
     rank: int
+    source: TensorDict  # last, so that it has not been sent if the transform cannot be pickled
 
     def __call__(self, numbers: Numbers) -> TensorDict:
         """The numbers are the seed, epoch and step, and then the rows."""
         rows = numbers[3:]
         batch = self.source[rows]
+        if _has_unbatched(batch):  # which a gather shares with its source
+            batch = batch.clone()
         batch._set_ids(rows)
         seed_all([*numbers[:3].view(np.uint64).tolist(), self.rank])
         try:
@@ -33,7 +45,7 @@ class Recipe:
         except StopIteration as error:  # which would end the epoch without a word
             raise RuntimeError("transform raised StopIteration") from error
         if isinstance(made, TensorDict):
-            return made
+            return cast("TensorDict", made)
         if not isinstance(made, Mapping) and not hasattr(made, "batch_size"):
             raise BadType(
                 f"transform must return the batch or a dict of arrays, not {type(made).__name__}"
@@ -55,7 +67,7 @@ class InProcess:
     def order(
         self, serial: int, source: TensorDict, rows: Numbers, position: tuple[int, ...]
     ) -> None:
-        self._order = Recipe(source, *self._rest), _numbers(position, rows)
+        self._order = Recipe(*self._rest, source), _numbers(position, rows)
 
     def collect(self, serial: int, waits: bool) -> TensorDict:
         recipe, numbers = self._order
@@ -75,8 +87,8 @@ class InWorkers:
     def order(
         self, serial: int, source: TensorDict, rows: Numbers, position: tuple[int, ...]
     ) -> None:
-        if not self._workers:
-            recipe = Recipe(source, *self._rest)
+        if not self._workers or self._workers.owner != os.getpid():
+            recipe = Recipe(*self._rest, source)
             self._workers = Workers(source.store, self._count, recipe, self._context)
         self._workers.order(serial, _numbers(position, rows))
 

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 # Takes an order's numbers, and gives a TensorDict or None.
 Work = Callable[[np.ndarray[Any, Any]], Any]
 
-# A worker that dies before its first result is noticed only by looking.
+# A worker that dies as it starts is noticed only by looking.
 LOOK_SECONDS = 0.25
 UNBOUNDED = sys.maxsize
 
@@ -55,6 +55,7 @@ def _serve(work: Work, orders: Queue, results: Queue) -> None:
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)  # its thread pool does not survive a fork
     with suppress(Deserted, Disconnected):  # the consumer or the daemon has gone
+        results.put({})  # it has started
         for order in orders:
             numbers = order.leaf("numbers").numpy()
             try:
@@ -91,8 +92,10 @@ class Workers:
         self._orders.put({})
         self._orders.get()
         self._arrived: dict[int, TensorDict] = {}
+        self._starting = count
         self._processes: list[Any] = []
-        self.close = weakref.finalize(self, _end, os.getpid(), self._processes)
+        self.owner = os.getpid()
+        self.close = weakref.finalize(self, _end, self.owner, self._processes)
         for _ in range(count):
             process = _context(context).Process(
                 target=_serve, args=(work, self._orders, self._results), daemon=True
@@ -115,6 +118,9 @@ class Workers:
             result = self._results.get(seconds)
         except (Timeout, Deserted):
             return False
+        if "serial" not in result:
+            self._starting -= 1
+            return True
         self._arrived[int(result.leaf("serial").numpy()[0])] = result
         self._arrived = {at: kept for at, kept in self._arrived.items() if at >= serial}
         return True
@@ -128,7 +134,8 @@ class Workers:
 
     def result(self, serial: int, timeout: float | None) -> TensorDict:
         end = time.monotonic() + (np.inf if timeout is None else timeout)
-        while serial not in self._arrived:
+        # A worker that was ended while it started would leave the handles sent to it unclaimed.
+        while self._starting or serial not in self._arrived:
             if not self._receive(serial, min(LOOK_SECONDS, max(0, end - time.monotonic()))):
                 self._check_alive()
                 if time.monotonic() >= end:
