@@ -81,7 +81,7 @@ install: all ## Install the daemon and libtensord under PREFIX (and DESTDIR)
 	install -D -m 644 -t "$(DESTDIR)$(PREFIX)/lib" $(BUILD)/libtensord.a $(BUILD)/$(SONAME)
 	ln -sf $(SONAME) "$(DESTDIR)$(PREFIX)/lib/libtensord.so"
 	mkdir -p "$(DESTDIR)$(PREFIX)/lib/pkgconfig"
-	sed -e 's|@PREFIX@|$(PREFIX)|; s|@VERSION@|$(VERSION)|; s|@LIBS@|$(MSGPACK_LIBS)|' \
+	sed -e 's|@PREFIX@|$(PREFIX)|; s|@VERSION@|$(VERSION)|; s|@LIBS@|$(MSGPACK_LIBS) -lm|' \
 	    client/c/tensord.pc.in > "$(DESTDIR)$(PREFIX)/lib/pkgconfig/tensord.pc"
 	@if [ -z "$(DESTDIR)" ] && [ "$(PREFIX)" = /usr/local ]; then ldconfig; fi
 
@@ -122,11 +122,11 @@ INCLUDES += $(CUDA_INCLUDES) -DGPU_KERNEL_IMAGE='"$(KERNEL_IMAGE)"'
 
 objects = $(patsubst %.c,$(BUILD)/%.o,$(filter-out $(LEFT_OUT),$(wildcard $(addsuffix /*.c,$(1)))))
 CORE := $(call objects,tensor shm proto)
-DAEMON := $(call objects,daemon) $(CORE)
-LIBRARY := $(call objects,client/c) $(CORE)
+DAEMON := $(call objects,daemon daemon/replay) $(CORE)
+LIBRARY := $(call objects,client/c client/c/replay) $(CORE)
 EXTENSION := $(call objects,client/python/ext)
 C_TESTS := $(patsubst %.c,$(BUILD)/%,$(wildcard tests/c/test_*.c))
-C_FILES := $(wildcard $(addsuffix /*.[ch],tensor shm proto daemon client/c client/python/ext tests/c tests/cuda examples bench)) shm/gpu_kernel.cu
+C_FILES := $(wildcard $(addsuffix /*.[ch],tensor shm proto daemon daemon/replay client/c client/c/replay client/python/ext tests/c tests/cuda examples bench)) shm/gpu_kernel.cu
 SONAME := libtensord.so.0
 PACKAGE := client/python/tensord
 
@@ -153,10 +153,10 @@ no-cuda:
 	@echo "CUDA is left out of this build, since there is no nvcc of version 12 or later."
 
 $(BUILD)/tensord: $(DAEMON)
-	@$(LINK) $^ $(UV_LIBS) $(MSGPACK_LIBS) -o $@
+	@$(LINK) $^ $(UV_LIBS) $(MSGPACK_LIBS) -lm -o $@
 
 $(BUILD)/$(SONAME): $(LIBRARY)
-	@$(LINK) -shared -Wl,-soname,$(SONAME),-z,nodelete $^ $(MSGPACK_LIBS) -o $@
+	@$(LINK) -shared -Wl,-soname,$(SONAME),-z,nodelete $^ $(MSGPACK_LIBS) -lm -o $@
 
 # One object whose internal names are local, so that they cannot clash with a program's.
 $(BUILD)/libtensord.a: $(LIBRARY)
@@ -165,16 +165,16 @@ $(BUILD)/libtensord.a: $(LIBRARY)
 	@$(AR) rcs $@ $(BUILD)/libtensord.o
 
 $(BUILD)/read_store: $(BUILD)/examples/read_store.o $(BUILD)/libtensord.a
-	@$(LINK) $^ $(MSGPACK_LIBS) -o $@
+	@$(LINK) $^ $(MSGPACK_LIBS) -lm -o $@
 
 $(BUILD)/bench_c: $(BUILD)/bench/bench_c.o $(BUILD)/libtensord.a
-	@$(LINK) $^ $(MSGPACK_LIBS) -o $@
+	@$(LINK) $^ $(MSGPACK_LIBS) -lm -o $@
 
 $(PACKAGE)/_native.abi3.so: $(EXTENSION) $(LIBRARY) client/python/ext/exports.map
-	@$(LINK) -shared -Wl,--version-script=$(filter %.map,$^) $(filter %.o,$^) $(call statically,$(MSGPACK_LIBS)) -o $@
+	@$(LINK) -shared -Wl,--version-script=$(filter %.map,$^) $(filter %.o,$^) $(call statically,$(MSGPACK_LIBS)) -lm -o $@
 
 $(PACKAGE)/_daemon: $(DAEMON)
-	@$(LINK) $^ $(call statically,$(UV_ARCHIVE) $(MSGPACK_LIBS)) -ldl -o $@
+	@$(LINK) $^ $(call statically,$(UV_ARCHIVE) $(MSGPACK_LIBS)) -ldl -lm -o $@
 
 $(BUILD)/tests/c/test_%: $(BUILD)/tests/c/test_%.o $(BUILD)/tests/c/harness.o $(LIBRARY)
 	@$(LINK) -fno-lto $^ $(MSGPACK_LIBS) -lcmocka -lm -o $@
@@ -203,4 +203,4 @@ $(BUILD)/%.tidy: %.c $(filter %.h,$(C_FILES)) .clang-tidy
 	@touch $@
 
 -include tests/gpu.mk
--include $(shell find $(BUILD) -maxdepth 4 -name '*.d' -not -path '$(BUILD)/?san/*' 2>/dev/null)
+-include $(shell find $(BUILD) -maxdepth 5 -name '*.d' -not -path '$(BUILD)/?san/*' 2>/dev/null)

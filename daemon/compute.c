@@ -5,23 +5,14 @@
 #include "tensor/assign.h"
 
 static struct plan plan_for(const struct task *task, int64_t allowance) {
-    struct plan plan = kernel_plan(pool_usage(task->server->pools[TENSORD_CPU]).limit);
-    plan.allowance = allowance;
+    struct plan plan = task_plan(task->server, allowance);
     if (task->host_only) plan.skipped_devices = ~DEVICE_BIT(TENSORD_CPU);
     return plan;
 }
 
 static tensord_status execute(const struct task *task, struct plan *plan, struct runner *runner) {
     if (plan->gpu_jobs.first || plan->preparations.first) return FAIL_CLIENT_RUNS_GPU();
-    if (plan->block_count) {
-        struct storage **blocks =
-            arena_take(&plan->arena, (size_t)plan->block_count, sizeof(struct storage *));
-        if (!blocks) return FAIL_NOMEM();
-        TRY(pool_allocate(task->server->pools[TENSORD_CPU], plan->block_count, plan->block_sizes,
-                          runner, blocks));
-        plan_place(plan, blocks);
-        for (int at = 0; at < plan->block_count; at++) storage_unref(blocks[at]);
-    }
+    TRY(task_place(task->server, plan, runner));
     kernel_run(plan, runner);
     return TENSORD_OK;
 }

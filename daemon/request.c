@@ -134,7 +134,7 @@ void reply_end(struct request *request, tensord_status status) {
     for (size_t at = 0; at < request->grant_count && status; at++)
         holds_release(&connection->holds, request->grants[at]);
     if (request->grants != request->first_grants) free(request->grants);
-    if (!status || status == STATUS_DEFER) return;
+    if (!status || status == STATUS_DEFER || status == STATUS_HANDED) return;
     if (status == TENSORD_E_FULL) stats_name_holders(request->server);
     if (write_failure(&connection->channel.out, request->id, status, error_message()))
         connection_dismiss(connection, TENSORD_E_NOMEM);

@@ -18,15 +18,15 @@ struct request {
     uint64_t first_grants[8];
 };
 
-// A call's handler writes one value, or returns STATUS_DEFER and answers later. A notice's writes
-// nothing, and its failure dismisses the client.
+// A call's handler writes one value, or returns STATUS_DEFER or STATUS_HANDED and answers later. A
+// notice's writes nothing, and its failure dismisses the client.
 #define OP_HANDLER(NAME, name, kind) tensord_status serve_##name(struct request *request);
 OPS(OP_HANDLER)
 
 // Fails only if the client is to be dismissed.
 tensord_status request_serve(struct connection *connection, struct slice body);
 
-// These bracket a reply. An error or STATUS_DEFER takes back the value and its holds.
+// These bracket a reply. Any status but success takes back the value and its holds.
 void reply_begin(struct request *request, struct connection *connection, uint64_t id);
 void reply_end(struct request *request, tensord_status status);
 tensord_status write_failure(struct buffer *buffer, uint64_t id, tensord_status status,

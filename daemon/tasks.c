@@ -1,9 +1,9 @@
 #include "daemon/tasks.h"
 
-// About a quarter of a millisecond of copying. Waking workers and then the client costs half that.
-#define INLINE_ALLOWANCE (INT64_C(4) << 20)
+#include "shm/kernel.h"
 
 static void task_free(struct task *task) {
+    if (task->kind->release) task->kind->release(task);
     node_list_free(&task->sources);
     for (size_t at = 0; at < task->block_count; at++) storage_unref(task->blocks[at]);
     node_drop(&task->target);
@@ -107,20 +107,48 @@ static tensord_status start(struct request *request, struct task *task) {
     task->id = request->id;
     link_append(&task->server->tasks, &task->link);
     if (!waits || !must_wait(task)) admit(task);
-    return STATUS_DEFER;
+    return STATUS_HANDED;
+}
+
+struct task *task_new(struct request *request, const struct task_kind *kind, size_t work_bytes) {
+    struct task *task = calloc(1, sizeof *task + work_bytes);
+    if (!task) return NULL;
+    task->kind = kind;
+    task->server = request->server;
+    task->work = task + 1;
+    return task;
+}
+
+tensord_status task_run(struct request *request, struct task *task, tensord_status status) {
+    if (!status) status = start(request, task);
+    if (status != STATUS_HANDED) task_free(task);
+    return status;
 }
 
 tensord_status task_serve(struct request *request, const struct task_kind *kind,
                           tensord_status (*read)(struct request *request, struct task *task)) {
-    struct task *task = calloc(1, sizeof *task);
+    struct task *task = task_new(request, kind, 0);
     if (!task) return FAIL_NOMEM();
-    task->kind = kind;
-    task->server = request->server;
     tensord_status status = read(request, task);
-    if (!status) status = arguments_end(request);
-    if (!status) status = start(request, task);
-    if (status != STATUS_DEFER) task_free(task);
-    return status;
+    return task_run(request, task, status ? status : arguments_end(request));
+}
+
+struct plan task_plan(const struct server *server, int64_t allowance) {
+    struct plan plan = kernel_plan(pool_usage(server->pools[TENSORD_CPU]).limit);
+    plan.allowance = allowance;
+    return plan;
+}
+
+tensord_status task_place(struct server *server, struct plan *plan, struct runner *runner) {
+    if (!plan->block_count) return TENSORD_OK;
+    struct storage **blocks =
+        arena_take(&plan->arena, (size_t)plan->block_count, sizeof(struct storage *));
+    if (!blocks) return FAIL_NOMEM();
+    TRY(pool_allocate(server->pools[TENSORD_CPU], plan->block_count, plan->block_sizes, runner,
+                      blocks));
+    plan_place(plan, blocks);
+    for (int at = 0; at < plan->block_count; at++) storage_unref(blocks[at]);
+    return TENSORD_OK;
 }
 
 static void answer(struct task *task) {

@@ -7,6 +7,9 @@
 
 #include "daemon/request.h"
 
+// About a quarter of a millisecond of copying. Waking workers and then the client costs half that.
+#define INLINE_ALLOWANCE (INT64_C(4) << 20)
+
 struct task;
 
 struct task_kind {
@@ -15,6 +18,8 @@ struct task_kind {
     tensord_status (*run)(struct task *task, int64_t allowance, struct runner *runner);
     // On the loop thread, after `run` has succeeded. `request` is NULL if the client has gone.
     tensord_status (*finish)(struct task *task, struct request *request);
+    // On the loop thread, however it has ended: frees what `work` refers to. May be NULL.
+    void (*release)(struct task *task);
 };
 
 // The blocks that a task reads or writes, sorted by address.
@@ -42,6 +47,8 @@ struct task {
     size_t block_count;
     struct storage **blocks; // that it has reserved
 
+    void *work; // its kind's own
+
     // The scheduler's.
     struct chore chore;
     struct link link;
@@ -53,9 +60,18 @@ struct task {
     char *message;
 };
 
+// With `work_bytes` of zeros as its work; or NULL.
+struct task *task_new(struct request *request, const struct task_kind *kind, size_t work_bytes);
+// Takes over the task, and runs it unless setting it up has given a `status`. Returns as a handler
+// does, with STATUS_HANDED if the answer comes later.
+tensord_status task_run(struct request *request, struct task *task, tensord_status status);
 // `read` decodes the request into a new task. Returns as a handler does.
 tensord_status task_serve(struct request *request, const struct task_kind *kind,
                           tensord_status (*read)(struct request *request, struct task *task));
+
+struct plan task_plan(const struct server *server, int64_t allowance);
+// Gives the plan's outputs memory on the host.
+tensord_status task_place(struct server *server, struct plan *plan, struct runner *runner);
 
 // Answers the tasks that workers have finished, and admits those that waited for them.
 void tasks_collect(struct server *server);

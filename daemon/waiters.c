@@ -3,6 +3,8 @@
 #include "daemon/request.h"
 
 enum { MAX_WAITERS = 4096 }; // of one connection
+// Trying again can stir a list anew for as long as rows keep arriving.
+enum { RETRIES_PER_TURN = 64 };
 
 static tensord_status enlist(struct request *request, struct waitlist *list,
                              const struct waiter *given) {
@@ -58,7 +60,11 @@ static void retry(struct waitlist *list) {
 void waiters_wake(struct server *server) {
     if (server->catalog.changed) waitlist_stir(server, &server->name_waiters);
     server->catalog.changed = false;
-    while (!link_is_alone(&server->stirred)) {
+    for (int retries = 0; !link_is_alone(&server->stirred); retries++) {
+        if (retries == RETRIES_PER_TURN && server->connection_count) {
+            uv_async_send(&server->chore_finished); // so that the loop comes round again
+            return;
+        }
         struct waitlist *list = CONTAINER_OF(server->stirred.next, struct waitlist, stirred);
         link_remove(&list->stirred);
         retry(list);

@@ -34,6 +34,10 @@ enum op_kind {
     X(RESERVE, reserve, CALL)                                                                      \
     X(PUSH, push, WAITS)                                                                           \
     X(POP, pop, WAITS)                                                                             \
+    X(SAMPLE, sample, WAITS)                                                                       \
+    X(PRIORITIZE, prioritize, CALL)                                                                \
+    X(NUDGE, nudge, NOTICE)                                                                        \
+    X(ADMIT, admit, WAITS)                                                                         \
     X(KEEP, keep, CALL)                                                                            \
     X(MAP, map, CALL_FD)                                                                           \
     X(PUT, put, CALL)                                                                              \
@@ -50,6 +54,14 @@ enum op_kind {
     X(JOIN, join, CALL)                                                                            \
     X(FINISH, finish, CALL)                                                                        \
     X(QUEUED, queued, CALL)                                                                        \
+    X(REPLAY, replay, CALL)                                                                        \
+    X(DESCRIBE, describe, WAITS)                                                                   \
+    X(WRITER, writer, CALL)                                                                        \
+    X(CELLS, cells, CALL)                                                                          \
+    X(ROWS, rows, CALL)                                                                            \
+    X(LIMIT, limit, CALL)                                                                          \
+    X(EMPTY, empty, CALL)                                                                          \
+    X(TALLY, tally, CALL)                                                                          \
     X(TICKET, ticket, CALL)                                                                        \
     X(REDEEM, redeem, CALL)                                                                        \
     X(STATS, stats, CALL)                                                                          \

@@ -57,6 +57,7 @@ static inline int append(void *context, const char *bytes, size_t length) {
 #define PACK(type, ...) msgpack_pack_##type(&(msgpack_packer){writer, append}, ##__VA_ARGS__)
 #define FLATTEN __attribute__((flatten))
 
+FLATTEN void write_double(struct writer *writer, double value) { PACK(double, value); }
 FLATTEN void write_nil(struct writer *writer) { PACK(nil); }
 FLATTEN void write_bool(struct writer *writer, bool value) { value ? PACK(true) : PACK(false); }
 FLATTEN void write_int(struct writer *writer, int64_t value) { PACK(int64, value); }
@@ -191,6 +192,12 @@ int64_t read_int(struct reader *reader) {
     uint64_t value = read_uint(reader);
     reader->failed |= value > INT64_MAX;
     return value > INT64_MAX ? 0 : (int64_t)value;
+}
+
+double read_double(struct reader *reader) {
+    if (next_is(reader, MSGPACK_OBJECT_FLOAT32)) return take(reader, MSGPACK_OBJECT_FLOAT32)->f64;
+    if (next_is(reader, MSGPACK_OBJECT_FLOAT64)) return take(reader, MSGPACK_OBJECT_FLOAT64)->f64;
+    return (double)read_int(reader);
 }
 
 struct slice read_string(struct reader *reader) {

@@ -42,6 +42,7 @@ void write_nil(struct writer *writer);
 void write_bool(struct writer *writer, bool value);
 void write_int(struct writer *writer, int64_t value);
 void write_uint(struct writer *writer, uint64_t value);
+void write_double(struct writer *writer, double value);
 void write_string(struct writer *writer, const char *string);
 void write_bytes(struct writer *writer, const void *bytes, size_t length);
 void write_list(struct writer *writer, size_t count);
@@ -71,6 +72,8 @@ bool skip_nil(struct reader *reader);
 bool read_bool(struct reader *reader);
 int64_t read_int(struct reader *reader);
 uint64_t read_uint(struct reader *reader);
+// Takes an integer too.
+double read_double(struct reader *reader);
 struct slice read_string(struct reader *reader);
 struct slice read_bytes(struct reader *reader);
 struct reader read_list(struct reader *reader);

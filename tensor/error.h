@@ -8,6 +8,9 @@
 // Not a failure: the step needs more than its plan allows, so run it where it is allowed.
 #define STATUS_DEFER ((tensord_status)31)
 
+// Nor is this: a task has taken the request over, and will answer it.
+#define STATUS_HANDED ((tensord_status)30)
+
 #define FAIL(status, ...) (error_set(__VA_ARGS__), (tensord_status)(status))
 #define FAIL_NOMEM() FAIL(TENSORD_E_NOMEM, "out of heap memory")
 // Appends errno's text.

@@ -1,8 +1,10 @@
 #include "tensor/pyramid.h"
 
+#include <string.h>
+
 #include "tensor/random.h"
 
-enum { LINE_BYTES = PYRAMID_FAN * sizeof(double), DRAWN_AT_ONCE = 64 };
+enum { LINE_BYTES = PYRAMID_FAN * sizeof(double), FAN_BITS = 3, DRAWN_AT_ONCE = 64 };
 
 static int64_t parents_of(int64_t count) { return (count + PYRAMID_FAN - 1) / PYRAMID_FAN; }
 
@@ -38,6 +40,42 @@ void pyramid_rebuild(struct pyramid *pyramid) {
         for (int64_t at = 0; at < width; at++)
             pyramid->levels[level + 1][at] =
                 fold(pyramid->sums, pyramid->levels[level] + at * PYRAMID_FAN);
+    }
+}
+
+tensord_status pyramid_grow(struct pyramid *pyramid, int64_t count, bool sums) {
+    if (count <= pyramid->count) return TENSORD_OK;
+    struct pyramid grown;
+    TRY(pyramid_init(&grown, count, sums));
+    if (pyramid->count) {
+        memcpy(grown.levels[0], pyramid->levels[0], (size_t)pyramid->count * sizeof(double));
+        pyramid_rebuild(&grown);
+    }
+    pyramid_free(pyramid);
+    *pyramid = grown;
+    return TENSORD_OK;
+}
+
+// A maximum mostly stays what it was, and then so do all above it.
+void pyramid_set(struct pyramid *pyramid, int64_t position, double value) {
+    for (int level = 0; pyramid->levels[level][position] != value; level++) {
+        pyramid->levels[level][position] = value;
+        if (level == pyramid->top) return;
+        position >>= FAN_BITS;
+        value = fold(pyramid->sums, pyramid->levels[level] + position * PYRAMID_FAN);
+    }
+}
+
+// Level by level, so that no step waits for the one before. Near the top, all is less than each.
+void pyramid_refold(struct pyramid *pyramid, int64_t count, const uint32_t *positions) {
+    int64_t width = pyramid->count;
+    for (int level = 0; level < pyramid->top; level++) {
+        width = parents_of(width);
+        for (int64_t at = 0; at < count && at < width; at++) {
+            int64_t parent = width <= count ? at : (int64_t)positions[at] >> FAN_BITS * (level + 1);
+            pyramid->levels[level + 1][parent] =
+                fold(pyramid->sums, pyramid->levels[level] + parent * PYRAMID_FAN);
+        }
     }
 }
 

@@ -17,13 +17,17 @@ struct pyramid {
 
 // All zeros. A zeroed pyramid may be freed.
 tensord_status pyramid_init(struct pyramid *pyramid, int64_t count, bool sums);
+// Adds zeros up to `count`. It may have been zeroed, and stays as it was on failure.
+tensord_status pyramid_grow(struct pyramid *pyramid, int64_t count, bool sums);
 void pyramid_free(struct pyramid *pyramid);
 
 static inline double pyramid_top(const struct pyramid *pyramid) {
     return pyramid->levels[pyramid->top][0];
 }
-// After level 0 has been written directly.
+void pyramid_set(struct pyramid *pyramid, int64_t position, double value);
+// After level 0 has been written directly: anywhere, or at these positions.
 void pyramid_rebuild(struct pyramid *pyramid);
+void pyramid_refold(struct pyramid *pyramid, int64_t count, const uint32_t *positions);
 
 // Draws in proportion to the numbers, whose sum must be above 0, with random numbers from `first`.
 void pyramid_draw(const struct pyramid *sums, uint64_t key, uint64_t first, int64_t count,

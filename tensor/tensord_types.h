@@ -75,7 +75,8 @@ typedef enum tensord_kind {
     TENSORD_LEAF,
     TENSORD_DICT,
     TENSORD_LAZY_STACK,
-    TENSORD_QUEUE, // has no entries; see tensord_queue_open
+    TENSORD_QUEUE,  // has no entries; see tensord_queue_open
+    TENSORD_REPLAY, // likewise; see tensord_replay_open
 } tensord_kind;
 
 // Flags of a leaf.
@@ -119,5 +120,69 @@ typedef enum tensord_index_kind {
 
 // The parts of a nested key, ended by NULL.
 typedef const char *const *tensord_key;
+
+// Replay buffers. docs/replay.md says what each of these means. The numbers are part of the
+// protocol.
+
+typedef enum tensord_sampler {
+    TENSORD_SAMPLE_UNIFORM,
+    TENSORD_SAMPLE_PRIORITIZED,
+    TENSORD_SAMPLE_WITHOUT_REPLACEMENT,
+    TENSORD_SAMPLE_OLDEST,
+} tensord_sampler;
+
+typedef enum tensord_remover { TENSORD_REMOVE_OLDEST, TENSORD_REMOVE_LOWEST } tensord_remover;
+
+typedef struct tensord_replay_settings {
+    int64_t capacity;
+    tensord_sampler sampler;
+    tensord_remover remover;
+    int64_t max_samples; // after which a row goes; 0 for no such limit
+    int64_t n_step;
+    double alpha, eps, gamma;
+} tensord_replay_settings;
+
+// The defaults.
+#define TENSORD_REPLAY_SETTINGS                                                                    \
+    {1000000, TENSORD_SAMPLE_UNIFORM, TENSORD_REMOVE_OLDEST, 0, 1, 0.6, 1e-8, 0.99}
+
+// 0 is no limit, or for `lead` the default.
+typedef struct tensord_replay_limits {
+    int64_t min_size;
+    double samples_per_insert;
+    int64_t lead; // rows beyond min_size that may be added before they have been sampled
+} tensord_replay_limits;
+enum { TENSORD_KEEP = -1 }; // leaves a limit as it is
+
+typedef enum tensord_rule_kind {
+    TENSORD_RULE_DONE,   // `key` ends an episode. With a NULL key: only those named do
+    TENSORD_RULE_REWARD, // n-step samples sum `key`
+    TENSORD_RULE_STACK,  // `key` is a stack of `frames`
+    TENSORD_RULE_NEXT,   // `key` tends to be what `base` is in the next row
+} tensord_rule_kind;
+
+typedef struct tensord_key_rule {
+    tensord_rule_kind kind;
+    tensord_key key, base;
+    int64_t frames;
+} tensord_key_rule;
+
+#define TENSORD_REPLAY_STATS(X)                                                                    \
+    X(length)                                                                                      \
+    X(added)                                                                                       \
+    X(sampled)                                                                                     \
+    X(stale_updates) /* priorities for rows that had gone */                                       \
+    X(evicted_early) /* rows that went below capacity, because the store was full */               \
+    X(bytes)                                                                                       \
+    X(writers)                                                                                     \
+    X(waiting_writers)                                                                             \
+    X(waiting_samplers)
+
+#define TENSORD_REPLAY_FIELD(name) int64_t name;
+typedef struct tensord_replay_stats {
+    TENSORD_REPLAY_STATS(TENSORD_REPLAY_FIELD)
+    tensord_replay_limits limits;
+} tensord_replay_stats;
+#undef TENSORD_REPLAY_FIELD
 
 #endif

@@ -18,8 +18,8 @@ MAY_USE = {
 
 @pytest.mark.parametrize("layer", MAY_USE)
 def test_includes(layer):
-    sources = [path.read_text() for path in (ROOT / layer).glob("*.[ch]")]
+    sources = [path.read_text() for path in (ROOT / layer).rglob("*.[ch]")]
     include = re.compile('#include ["<]((?:tensor|shm|proto|daemon|client).*)/')
     used = set(include.findall("".join(sources)))
     assert sources
-    assert used <= {layer, *MAY_USE[layer]}
+    assert {path for path in used if not path.startswith(layer)} <= set(MAY_USE[layer])

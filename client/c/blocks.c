@@ -60,8 +60,9 @@ static tensord_status adopt(struct call *call, struct grant *grant) {
         return FAIL(TENSORD_E_PROTOCOL, "a block lies outside its segment");
     struct held_block *block = malloc(sizeof *block);
     if (!block) return FAIL_NOMEM();
-    // Only these two make blocks. Any other that they grant is held here already.
-    bool is_new = call->op == OP_DERIVE || call->op == OP_RESERVE;
+    // Only these make blocks. Any other that they grant is held here already, or is never shown.
+    bool is_new = call->op == OP_DERIVE || call->op == OP_RESERVE || call->op == OP_SAMPLE ||
+                  call->op == OP_ROWS;
     *block = (struct held_block){
         {1, mapping->base + grant->offset, grant->size, block_destroy, mapping->device},
         store,

@@ -84,13 +84,33 @@ tensord_status derive_on_device(tensord_store *store, const struct snapshot *sou
     return value_new(store, node_ref(results.nodes[0]), result);
 }
 
+tensord_status device_move(tensord_value *value, int device, tree_mover *move,
+                           tensord_value **result) {
+    static const char *const followers[] = {"weights", "mask"};
+    AUTO_SNAPSHOT struct snapshot tree = {0};
+    AUTO_NODE struct node *extras = value->extras ? node_ref(value->extras) : NULL;
+    TRY(value_snapshot(value, &tree));
+    TRY(move(value->store, device, &tree.node));
+    for (size_t at = 0; extras && at < sizeof followers / sizeof *followers; at++) {
+        struct node *found = dict_find(extras, followers[at]);
+        if (!found || found->device == device) continue;
+        AUTO_NODE struct node *leaf = node_ref(found);
+        TRY(move(value->store, device, &leaf));
+        TRY(dict_put(&extras, followers[at], leaf));
+    }
+    TRY(value_new(value->store, node_take(&tree.node), result));
+    (*result)->extras = node_take(&extras);
+    (*result)->is_sample = value->is_sample;
+    return TENSORD_OK;
+}
+
+static tensord_status move_now(tensord_store *store, int device, struct node **tree) {
+    return intake_tree_to(store, INTAKE_SHARE, device, tree);
+}
+
 tensord_status tensord_to(tensord_value *value, int device, tensord_value **result) {
     if (!value->store) return FAIL(TENSORD_E_VALUE, "only data that is in a store can be moved");
-    AUTO_SNAPSHOT struct snapshot tree = {0};
-    TRY(intake_value_to(value->store, INTAKE_SHARE, device, value, &tree));
-    TRY(value_new(value->store, node_take(&tree.node), result));
-    if (value->extras) (*result)->extras = node_ref(value->extras);
-    return TENSORD_OK;
+    return device_move(value, device, move_now, result);
 }
 
 tensord_status tensord_array_ready(const tensord_array *array, void *stream) {
@@ -148,6 +168,7 @@ tensord_status tensord_pin_memory(tensord_value *value, int device, tensord_valu
     TRY(tree_visit(pinned, pin_leaf, &placing));
     TRY(value_new(value->store, node_take(&pinned), result));
     if (value->extras) (*result)->extras = node_ref(value->extras);
+    (*result)->is_sample = value->is_sample;
     return TENSORD_OK;
 }
 

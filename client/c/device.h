@@ -17,3 +17,8 @@ tensord_status derive_on_device(tensord_store *store, const struct snapshot *sou
 // Replaces `*tree` by a copy on a GPU, which is uploaded beside the caller's work and is there
 // after gpu_await_uploads. Nothing may write to the tree meanwhile.
 tensord_status device_start_upload(tensord_store *store, int device, struct node **tree);
+
+// A value on `device`, along with the extras that take part in a loss.
+typedef tensord_status tree_mover(tensord_store *store, int device, struct node **tree);
+tensord_status device_move(tensord_value *value, int device, tree_mover *move,
+                           tensord_value **result);

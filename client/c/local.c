@@ -23,8 +23,8 @@ static tensord_status ask_for_blocks(tensord_store *store, int device, int count
 }
 
 // Blocks that the program has dropped count against the budget until the GPU is done with them.
-static tensord_status reserve(tensord_store *store, int device, int count, const int64_t *sizes,
-                              struct storage **blocks) {
+tensord_status local_reserve(tensord_store *store, int device, int count, const int64_t *sizes,
+                             struct storage **blocks) {
     if (device) reaper_catch_up(store, false);
     tensord_status status = ask_for_blocks(store, device, count, sizes, blocks);
     if (status != TENSORD_E_FULL || !gpu_is_usable()) return status;
@@ -41,7 +41,7 @@ static tensord_status place_on(tensord_store *store, struct plan *plan, int devi
     int count = 0;
     for (int at = 0; at < plan->block_count; at++)
         if (plan->block_devices[at] == device) sizes[count++] = plan->block_sizes[at];
-    tensord_status status = on_heap ? TENSORD_OK : reserve(store, device, count, sizes, own);
+    tensord_status status = on_heap ? TENSORD_OK : local_reserve(store, device, count, sizes, own);
     for (int at = 0; at < count && on_heap; at++)
         if (!(own[at] = storage_on_heap(sizes[at]))) status = FAIL_NOMEM();
     for (int at = plan->block_count - 1; at >= 0; at--)
@@ -87,7 +87,7 @@ static tensord_status transfer(const struct job *job) {
 // The driver has taken pageable memory into a buffer of its own by the time that it returns.
 static tensord_status upload(tensord_store *store, const struct gpu_program *program, int device,
                              void *stream, struct storage **far) {
-    TRY(reserve(store, device, 1, &program->size, far));
+    TRY(local_reserve(store, device, 1, &program->size, far));
     void *paused = runtime_pause();
     tensord_status status =
         gpu_copy(device, stream, true, (*far)->data, program->bytes, program->size);

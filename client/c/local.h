@@ -10,6 +10,9 @@ enum { QUICK_COST = 1 << 20 };
 // A plan for `store`, whose planner may look at device memory.
 struct plan local_plan(tensord_store *store);
 
+// Blocks of the store's with stale contents. After a failure, those that are set must be released.
+tensord_status local_reserve(tensord_store *store, int device, int count, const int64_t *sizes,
+                             struct storage **blocks);
 // Gives the outputs memory: in the store, or for those on the host, if asked, on the heap.
 tensord_status local_place(tensord_store *store, struct plan *plan, bool host_on_heap);
 // Host work and transfers have ended when this returns. Kernels have only if it `waits`.

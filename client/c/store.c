@@ -12,11 +12,16 @@
 
 void store_fail(tensord_store *store, tensord_status status) {
     if (store->failure) return;
-    store->failure = status;
     snprintf(store->failure_message, sizeof store->failure_message, "%s", error_message());
+    store->failure = status;
     store->channel.deaf = true;
     mappings_trim(store);
     pthread_cond_broadcast(&store->changed);
+}
+
+tensord_status store_check_alive(tensord_store *store) {
+    if (store->closed) return FAIL(TENSORD_E_DISCONNECTED, "the store has been closed");
+    return store->failure ? FAIL(store->failure, "%s", store->failure_message) : TENSORD_OK;
 }
 
 void hold_release_locked(tensord_store *store, uint64_t id, uint64_t epoch) {

@@ -39,7 +39,7 @@ struct tensord_store {
     struct channel channel;
     pid_t child; // a private daemon, which this process must reap
     bool greeted;
-    tensord_status failure; // once set, for good
+    _Atomic tensord_status failure; // once set, for good, and after its message
     char failure_message[ERROR_CAPACITY];
 
     struct call *calls; // sent and not answered
@@ -80,6 +80,9 @@ void store_unuse(tensord_store *store);
 
 // With the lock held: ends the connection with the last error, and wakes those who wait.
 void store_fail(tensord_store *store, tensord_status status);
+
+// For calls that need no reply: fails if the store is closed, or its daemon is known to have gone.
+tensord_status store_check_alive(tensord_store *store);
 
 static inline struct hold *hold_ref(struct hold *hold) {
     if (hold) atomic_fetch_add_explicit(&hold->refs, 1, memory_order_relaxed);

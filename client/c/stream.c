@@ -1,7 +1,7 @@
 #include "client/c/stream.h"
 
 #include "client/c/device.h"
-#include "client/c/local.h"
+#include "client/c/intake.h"
 #include "client/c/wait.h"
 
 // Enough to ride out a wake-up, and little enough to stay in the cache until it is read.
@@ -87,22 +87,24 @@ static tensord_status order_up_to(tensord_stream *stream, int count) {
     return TENSORD_OK;
 }
 
-static bool uploads(const tensord_stream *stream) {
-    return stream->destination.moves && !stream->destination.pins && stream->destination.device;
+static bool uploads(const struct destination *to) { return to->moves && !to->pins && to->device; }
+
+static tensord_status move_tree(tensord_store *store, int device, struct node **tree) {
+    if (device && !on_gpu(*tree)) return device_start_upload(store, device, tree);
+    return intake_tree_to(store, INTAKE_SHARE, device, tree);
 }
 
-static tensord_status deliver(tensord_stream *stream, tensord_value *made, tensord_value **batch) {
-    const struct destination *to = &stream->destination;
-    if (uploads(stream) && !on_gpu(made->node)) {
-        AUTO_NODE struct node *tree = node_ref(made->node);
-        TRY(device_start_upload(stream->store, to->device, &tree));
-        return value_new(stream->store, node_take(&tree), batch);
-    }
+tensord_status destination_send(const struct destination *to, tensord_value *made,
+                                tensord_value **batch) {
     AUTO_VALUE tensord_value *moved = to->moves ? NULL : value_ref(made);
-    if (to->moves) TRY(tensord_to(made, to->pins ? TENSORD_CPU : to->device, &moved));
+    if (to->moves) TRY(device_move(made, to->pins ? TENSORD_CPU : to->device, move_tree, &moved));
     if (to->pins) return tensord_pin_memory(moved, to->device, batch);
     *batch = value_ref(moved);
     return TENSORD_OK;
+}
+
+tensord_status destination_await(const struct destination *to) {
+    return uploads(to) ? gpu_await_uploads(to->device, runtime_stream(to->device)) : TENSORD_OK;
 }
 
 static tensord_status collect_first(tensord_stream *stream, bool waits) {
@@ -113,9 +115,8 @@ static tensord_status collect_first(tensord_stream *stream, bool waits) {
     if (!made) return TENSORD_OK;
     call_drop(&order->call);
     order->call = NULL;
-    TRY(deliver(stream, made, &order->batch));
-    if (order->extras) order->batch->extras = node_take(&order->extras);
-    return TENSORD_OK;
+    if (order->extras) made->extras = node_take(&order->extras);
+    return destination_send(&stream->destination, made, &order->batch);
 }
 
 // These come from the caller, so trying again would not help.
@@ -143,10 +144,9 @@ static tensord_status await_first(tensord_stream *stream) {
 }
 
 static tensord_status take(tensord_stream *stream, tensord_value **batch) {
-    if (stream->store->closed) return FAIL(TENSORD_E_DISCONNECTED, "the store has been closed");
+    TRY(store_check_alive(stream->store));
     TRY(await_first(stream));
-    int device = stream->destination.device;
-    if (uploads(stream)) TRY(gpu_await_uploads(device, runtime_stream(device)));
+    TRY(destination_await(&stream->destination));
     *batch = value_ref(order_at(stream, 0)->batch);
     order_clear(order_at(stream, 0));
     stream->first = (stream->first + 1) % (MAX_AHEAD + 1);
@@ -154,7 +154,7 @@ static tensord_status take(tensord_stream *stream, tensord_value **batch) {
     stream->left--;
     if (stream->kind->taken) stream->kind->taken(stream);
     // The next upload runs while the caller works on this batch. A failure comes up again in turn.
-    if (uploads(stream) && stream->count && collect_first(stream, false))
+    if (uploads(&stream->destination) && stream->count && collect_first(stream, false))
         drop_orders(stream, false);
     return TENSORD_OK;
 }

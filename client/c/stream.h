@@ -52,6 +52,10 @@ struct tensord_stream {
 };
 
 tensord_status destination_check(const struct destination *destination);
+// Sends a batch on its way, with its extras. It is there after destination_await.
+tensord_status destination_send(const struct destination *to, tensord_value *made,
+                                tensord_value **batch);
+tensord_status destination_await(const struct destination *to);
 // How many batches of this size the daemon should make ahead.
 int stream_depth(int64_t batch_bytes);
 // For the kinds whose orders are calls: waits for the reply, or without `waits` only looks.

@@ -365,8 +365,11 @@ typedef struct tensord_stream tensord_stream;
 tensord_status tensord_next(tensord_stream *stream, tensord_value **batch);
 // At any point. Batches stay valid.
 void tensord_stream_free(tensord_stream *stream);
-// What a batch has beside its keys: "ids", an int64 on the host for each row.
+// What a batch has beside its keys. "ids" has an int64 on the host for each row. A replay sample
+// may also have float32 "weights" and a bool "mask", which are on the batch's device.
 tensord_status tensord_extra(tensord_value *batch, const char *name, tensord_array *array);
+// Whether it came from a replay buffer.
+bool tensord_is_sample(const tensord_value *batch);
 // Gives a batch that no other thread is using a copy of `array` as one of those.
 tensord_status tensord_set_extra(tensord_value *batch, const char *name,
                                  const tensord_array *array);
@@ -451,6 +454,89 @@ tensord_status tensord_queue_get(tensord_queue *queue, tensord_value **item);
 // Each producer calls this once.
 tensord_status tensord_queue_finish(tensord_queue *queue);
 tensord_status tensord_queue_length(tensord_queue *queue, int64_t *items);
+
+// Replay buffers. docs/replay.md has the rules.
+
+typedef struct tensord_replay tensord_replay;
+// One ordered stream of steps, or one for each of several environments.
+typedef struct tensord_writer tensord_writer;
+
+// Start from TENSORD_REPLAY_OPTIONS.
+typedef struct tensord_replay_options {
+    tensord_replay_settings settings;
+    tensord_replay_limits limits;
+    tensord_value *like; // one row, or NULL to go by the first that is added
+    const tensord_key_rule *rules;
+    size_t rule_count;
+    const uint64_t *seed; // NULL for a random one
+    int device;
+    bool exist_ok; // then what is not at its default must agree with the buffer that exists
+} tensord_replay_options;
+#define TENSORD_REPLAY_OPTIONS ((tensord_replay_options){.settings = TENSORD_REPLAY_SETTINGS})
+
+// Gives what tensord_get would: a value to open or to send. `name` may be NULL.
+tensord_status tensord_replay_new(tensord_store *store, const char *name,
+                                  const tensord_replay_options *options, tensord_value **value);
+tensord_status tensord_replay_open(tensord_value *value, tensord_replay **replay);
+// Its writers and streams stay valid.
+void tensord_replay_close(tensord_replay *replay);
+tensord_status tensord_replay_describe(tensord_replay *replay, tensord_replay_settings *settings,
+                                       int *device);
+// The rows' keys, shapes and dtypes, as a TensorDict with no rows; NULL if they are not known yet.
+tensord_status tensord_replay_model(tensord_replay *replay, tensord_value **model);
+tensord_status tensord_replay_get_stats(tensord_replay *replay, tensord_replay_stats *stats);
+tensord_status tensord_replay_set_limits(tensord_replay *replay,
+                                         const tensord_replay_limits *limits);
+// Removes every row.
+tensord_status tensord_replay_empty(tensord_replay *replay);
+
+// With 0 environments, a step is one row. Otherwise it has one for each, along its first dimension.
+tensord_status tensord_writer_open(tensord_replay *replay, int64_t environments,
+                                   tensord_writer **writer);
+void tensord_writer_close(tensord_writer *writer);
+// Once this has returned, every process sees the rows, whatever becomes of this one. `mask` and
+// `priorities` may be NULL, and otherwise have one value for each row or, for priorities, one in
+// all.
+tensord_status tensord_writer_add(tensord_writer *writer, tensord_value *step,
+                                  const tensord_array *mask, const tensord_array *priorities);
+// The same, and quicker, from the leaves of a step in the model's order, depth first.
+tensord_status tensord_writer_add_leaves(tensord_writer *writer, const tensord_array *leaves,
+                                         size_t count, const tensord_array *mask,
+                                         const tensord_array *priorities);
+// Many steps, along a first dimension. Each row is atomic, and all are checked before any is added.
+tensord_status tensord_writer_extend(tensord_writer *writer, tensord_value *steps,
+                                     const tensord_array *mask, const tensord_array *priorities);
+// For the environments in `mask`, or with NULL for all.
+tensord_status tensord_writer_end_episode(tensord_writer *writer, const tensord_array *mask);
+
+typedef struct tensord_sample_options {
+    int64_t batch_size;
+    int64_t length; // of windows; 0 for single rows
+    bool pad;
+    double beta;
+    const uint64_t *seed; // NULL to draw from the buffer's generator
+    bool moves, pins;     // as for a loader
+    int device;
+} tensord_sample_options;
+
+tensord_status tensord_replay_sample(tensord_replay *replay, const tensord_sample_options *options,
+                                     tensord_value **batch);
+// Samples without end, drawn a few ahead where that uses nothing up.
+tensord_status tensord_replay_batches(tensord_replay *replay, const tensord_sample_options *options,
+                                      tensord_stream **stream);
+// For such a stream, from its next batch on.
+tensord_status tensord_stream_set_beta(tensord_stream *stream, double beta);
+// `priorities` has the shape of `ids`, or only its leading sizes. Rows that have gone are counted.
+tensord_status tensord_replay_prioritize(tensord_replay *replay, const tensord_array *ids,
+                                         const tensord_array *priorities);
+
+// Rows as they were added: those with these ids, or the oldest `most` whose id is `first_id` or
+// more. Their extras are "ids", float64 "priorities", and "previous": the id of the step before, or
+// -1.
+tensord_status tensord_replay_take(tensord_replay *replay, const tensord_array *ids,
+                                   tensord_value **rows);
+tensord_status tensord_replay_rows(tensord_replay *replay, int64_t first_id, int64_t most,
+                                   tensord_value **rows);
 
 #pragma GCC visibility pop
 #ifdef __cplusplus

@@ -198,7 +198,9 @@ static tensord_status follow_parent(tensord_value *value) {
 
 // Takes the lock with `value` up to date, unless it fails.
 static tensord_status lock_current(tensord_value *value) {
-    if (value_is_service(value)) return FAIL(TENSORD_E_TYPE, "expected a TensorDict, not a queue");
+    if (value_is_service(value))
+        return FAIL(TENSORD_E_TYPE, "expected a TensorDict, not a %s",
+                    value->kind == TENSORD_QUEUE ? "queue" : "replay buffer");
     values_lock();
     if (is_behind(root_of(value))) {
         AUTO_VALUE tensord_value *root = value_ref(root_of(value));

@@ -19,7 +19,7 @@ struct tensord_value {
     tensord_store *store; // NULL for the caller's own memory
     tensord_kind kind;
     bool readonly;
-    bool was_nested;
+    bool was_nested, is_sample;
     struct attachment *attachment;
     struct node *extras;    // a dict of what a batch has beside its keys, or NULL
     _Atomic uint64_t stamp; // counts the changes to `node`

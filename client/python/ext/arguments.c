@@ -214,7 +214,7 @@ bool parse_data(PyObject *object, PyObject *batch_size, enum framework framework
 }
 
 bool parse_array(PyObject *object, Keeper *keeper, struct borrowed *array) {
-    if (borrow_array(object, array)) return true;
+    if (borrow_array(object, array) || borrow_number(object, array)) return true;
     PyObject *plain = keep(keeper, call_helper("one_array", "(OOi)", object, Py_None, NUMPY));
     return plain && (borrow_array(plain, array) || refuse_array(object, Py_None));
 }

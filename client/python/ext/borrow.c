@@ -1,15 +1,20 @@
 // Looks at the memory of numpy arrays, torch tensors and DLPack capsules.
 #include "arrays.h"
 
-static bool borrow_numpy(PyArrayObject *object, struct borrowed *borrowed) {
-    PyArray_Descr *descr = PyArray_DESCR(object);
-    int64_t size = PyArray_ITEMSIZE(object);
+// -1 if tensord has none like it.
+static int dtype_of(PyArray_Descr *descr) {
     int dtype = TENSORD_DTYPE_COUNT - 1;
     for (; dtype >= 0; dtype--)
         if ((PyObject *)descr == numpy_dtypes[dtype] ||
             (descr->kind == spellings[dtype].numpy_kind && descr->type_num < NPY_USERDEF &&
-             size == tensord_dtype_size((tensord_dtype)dtype)))
+             PyDataType_ELSIZE(descr) == tensord_dtype_size((tensord_dtype)dtype)))
             break;
+    return dtype;
+}
+
+static bool borrow_numpy(PyArrayObject *object, struct borrowed *borrowed) {
+    int64_t size = PyArray_ITEMSIZE(object);
+    int dtype = dtype_of(PyArray_DESCR(object));
     int ndim = PyArray_NDIM(object);
     if (dtype < 0 || !PyArray_ISNOTSWAPPED(object) || !PyArray_ISALIGNED(object) ||
         ndim > TENSORD_MAX_DIMS)
@@ -73,6 +78,34 @@ bool borrow_array(PyObject *object, struct borrowed *borrowed) {
     }
     return PyCapsule_IsValid(object, "dltensor") &&
            borrow_dlpack(PyCapsule_GetPointer(object, "dltensor"), borrowed);
+}
+
+static bool borrow_numpy_number(PyObject *object, struct borrowed *borrowed) {
+    if (!PyArray_IsScalar(object, Number) && !PyArray_IsScalar(object, Bool)) return false;
+    PyArray_Descr *descr = PyArray_DescrFromScalar(object);
+    int dtype = dtype_of(descr);
+    Py_DECREF(descr);
+    if (dtype < 0) return false;
+    PyArray_ScalarAsCtype(object, borrowed->number);
+    borrowed->array.dtype = (tensord_dtype)dtype;
+    return true;
+}
+
+bool borrow_number(PyObject *object, struct borrowed *borrowed) {
+    int overflows = 0;
+    borrowed->array = (tensord_array){borrowed->number, TENSORD_BOOL};
+    if (PyBool_Check(object)) {
+        borrowed->truth = object == Py_True;
+    } else if (PyFloat_CheckExact(object)) {
+        borrowed->array.dtype = TENSORD_FLOAT64;
+        borrowed->real = PyFloat_AsDouble(object);
+    } else if (PyLong_CheckExact(object)) {
+        borrowed->array.dtype = TENSORD_INT64;
+        borrowed->integer = PyLong_AsLongLongAndOverflow(object, &overflows);
+    } else {
+        return borrow_numpy_number(object, borrowed);
+    }
+    return !overflows;
 }
 
 bool is_plain_array(PyObject *object, enum framework framework) {

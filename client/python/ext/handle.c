@@ -141,9 +141,10 @@ static PyObject *get_extra(Handle *self, void *name) {
     tensord_array array;
     if (!tensord_extra(self->value, name, &array))
         return framework_array(&array, self->home.framework);
-    return PyErr_Format(PyExc_AttributeError,
-                        "this TensorDict has no .%s; only a batch from a loader has",
-                        (const char *)name);
+    return PyErr_Format(
+        PyExc_AttributeError,
+        "this TensorDict has no .%s, as some batches from a loader or a replay buffer have",
+        (const char *)name);
 }
 
 static PyGetSetDef properties[] = {
@@ -154,6 +155,11 @@ static PyGetSetDef properties[] = {
      "For `store.get(name, newer_than=)`; 0 unless attached."},
     {"store", (getter)get_store, NULL, "The store that this is in."},
     {"ids", (getter)get_extra, NULL, "The source row of each element of a batch.", "ids"},
+    {"weights", (getter)get_extra, NULL, "A prioritized sample's importance weights.", "weights"},
+    {"mask", (getter)get_extra, NULL, "Where padded windows have real steps.", "mask"},
+    {"priorities", (getter)get_extra, NULL, "Of rows read from a replay buffer.", "priorities"},
+    {"previous", (getter)get_extra, NULL, "Likewise: the id of the step before, or -1.",
+     "previous"},
     {"_framework", (getter)get_framework},
     {0},
 };

@@ -264,6 +264,11 @@ static PyObject *ticket_method(Handle *self, PyObject *unused) {
     return ticket_of(self->value);
 }
 
+static PyObject *is_sample_method(Handle *self, PyObject *unused) {
+    (void)unused;
+    return PyBool_FromLong(tensord_is_sample(self->value));
+}
+
 static PyObject *set_ids_method(Handle *self, PyObject *ids) {
     AUTO_OBJECT Keeper keeper = NULL;
     struct borrowed array;
@@ -364,6 +369,7 @@ PyMethodDef handle_methods[] = {
     ENTRY(write, METH_VARARGS),
     ENTRY(fill, METH_VARARGS),
     ENTRY(with_framework, METH_VARARGS),
+    ENTRY(is_sample, METH_NOARGS),
     ENTRY(set_ids, METH_O),
     ENTRY(write_row, METH_VARARGS),
     {0},

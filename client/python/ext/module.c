@@ -123,7 +123,8 @@ PyMODINIT_FUNC PyInit__native(void) {
     AUTO_OBJECT PyObject *module = arrays_init() ? PyModule_Create(&definition) : NULL;
     PyTypeObject *service_type = module ? add_type(module, &service_spec, NULL) : NULL;
     if (!service_type || !add_type(module, &queue_spec, service_type) ||
-        !add_type(module, &epochs_spec, NULL) ||
+        !(replay_type = add_type(module, &replay_spec, service_type)) ||
+        !add_type(module, &writer_spec, NULL) || !add_type(module, &epochs_spec, NULL) ||
         !(stream_type = add_type(module, &stream_spec, NULL)) ||
         !(store_type = add_type(module, &store_spec, NULL)) ||
         !(handle_type = add_type(module, &handle_spec, NULL)) ||

@@ -53,7 +53,8 @@ typedef struct {
     PyObject ob_base;
     tensord_value *value;
     struct home home;
-    tensord_queue *queue;
+    tensord_queue *queue; // one of these
+    tensord_replay *replay;
 } Service;
 
 typedef struct {
@@ -61,7 +62,7 @@ typedef struct {
     tensord_stream *stream; // NULL after the last batch
     struct home home;
     PyObject *maker; // see tensord._transform
-    double timeout;
+    double timeout, beta;
     int callers;
 } Stream;
 
@@ -105,10 +106,18 @@ PyObject *framework_array(tensord_array *array, enum framework framework);
 // An array that lives in Python, for as long as its object does.
 struct borrowed {
     tensord_array array;
-    int64_t strides[TENSORD_MAX_DIMS];
+    union {
+        int64_t strides[TENSORD_MAX_DIMS];
+        int64_t integer;
+        double real;
+        bool truth;
+        char number[16];
+    };
 };
 // Returns false, with no exception, unless it is a plain ndarray, tensor or DLPack capsule.
 bool borrow_array(PyObject *object, struct borrowed *borrowed);
+// The same for a Python or numpy number, which is copied and loses no precision.
+bool borrow_number(PyObject *object, struct borrowed *borrowed);
 bool is_plain_array(PyObject *object, enum framework framework);
 
 // arguments.c. Those that return bool raise if false.
@@ -209,12 +218,14 @@ PyObject *join(PyObject *module, PyObject *arguments);
 
 extern PyType_Spec store_spec;
 
-// stream.c, loader.c, service.c and queue.c
+// stream.c, loader.c, service.c, queue.c, replay.c and writer.c
 
 #define SERVICE_FLAGS (Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_DISALLOW_INSTANTIATION)
-extern PyType_Spec stream_spec, epochs_spec, service_spec, queue_spec;
+extern PyType_Spec stream_spec, epochs_spec, service_spec, queue_spec, replay_spec, writer_spec;
+extern PyTypeObject *replay_type;
 // Without its stream as yet. A negative timeout is the thread's.
 Stream *stream_blank(struct home home, double timeout);
 // Takes over `value`.
 PyObject *service_new(struct home home, tensord_value *value);
 PyObject *store_queue(Store *self, PyObject *arguments);
+PyObject *store_replay(Store *self, PyObject *arguments);

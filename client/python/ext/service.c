@@ -1,4 +1,4 @@
-// What the bases of tensord.Queue and the other named services have in common.
+// What the bases of tensord.Queue and tensord.ReplayBuffer have in common.
 #include "native.h"
 
 PyObject *service_new(struct home home, tensord_value *value) {
@@ -12,11 +12,16 @@ PyObject *service_new(struct home home, tensord_value *value) {
     }
     self->value = value;
     self->home = (struct home){Py_NewRef(home.store), home.framework};
-    return succeeded(tensord_queue_open(value, &self->queue)) ? Py_NewRef(made) : NULL;
+    return succeeded(tensord_kind_of(value) == TENSORD_QUEUE
+                         ? tensord_queue_open(value, &self->queue)
+                         : tensord_replay_open(value, &self->replay))
+               ? Py_NewRef(made)
+               : NULL;
 }
 
 static void service_dealloc(Service *self) {
     tensord_queue_close(self->queue);
+    tensord_replay_close(self->replay);
     tensord_free(self->value);
     Py_XDECREF(self->home.store);
     object_free(self);

@@ -223,6 +223,7 @@ static PyMethodDef methods[] = {
     {"_get", METHOD(get_method), METH_VARARGS, NULL},
     {"_get_or_create", METHOD(get_or_create_method), METH_VARARGS, NULL},
     {"_queue", METHOD(store_queue), METH_VARARGS, NULL},
+    {"_replay", METHOD(store_replay), METH_VARARGS, NULL},
     {"_redeem", METHOD(redeem_method), METH_VARARGS, NULL},
     {"_pause_reclaiming", METHOD(pause_reclaiming_method), METH_O, NULL},
     {"_owns", METHOD(owns_method), METH_O, NULL},

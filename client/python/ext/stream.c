@@ -50,6 +50,21 @@ static PyObject *close_method(Stream *self, PyObject *unused) {
     return Py_NewRef(Py_None);
 }
 
+static PyObject *get_beta(Stream *self, void *unused) {
+    (void)unused;
+    return PyFloat_FromDouble(self->beta);
+}
+
+static int set_beta(Stream *self, PyObject *value, void *unused) {
+    (void)unused;
+    double beta = PyFloat_AsDouble(value ? value : Py_None);
+    if (PyErr_Occurred() ||
+        (self->stream && !succeeded(tensord_stream_set_beta(self->stream, beta))))
+        return -1;
+    self->beta = beta;
+    return 0;
+}
+
 PyType_Spec stream_spec = {
     "tensord._native.Stream", sizeof(Stream), 0,
     Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_DISALLOW_INSTANTIATION,
@@ -59,6 +74,9 @@ PyType_Spec stream_spec = {
         {Py_tp_clear, stream_clear},
         {Py_tp_iter, PyObject_SelfIter},
         {Py_tp_iternext, stream_next},
+        {Py_tp_getset, (PyGetSetDef[]){{"beta", (getter)get_beta, (setter)set_beta,
+                                        "For the weights of prioritized samples."},
+                                       {0}}},
         {Py_tp_methods, (PyMethodDef[]){{"close", METHOD(close_method), METH_NOARGS,
                                          "Ends it now, as dropping it does."},
                                         {0}}},

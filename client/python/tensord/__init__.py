@@ -7,6 +7,7 @@ from tensord._join import cat, dense_stack_tds, lazy_stack, maybe_dense_stack, s
 from tensord._loader import Loader
 from tensord._native import Leaf
 from tensord._queue import Queue
+from tensord._replay import ReplayBuffer, Writer
 from tensord._store import Store, connect, launch
 from tensord._tensordict import LazyStackedTensorDict, TensorDict
 from tensord._unbatched import UnbatchedTensor
@@ -22,11 +23,13 @@ __all__ = [
     "Leaf",
     "Loader",
     "Queue",
+    "ReplayBuffer",
     "Store",
     "StoreFull",
     "TensorDict",
     "Timeout",
     "UnbatchedTensor",
+    "Writer",
     "cat",
     "connect",
     "dense_stack_tds",
@@ -38,5 +41,7 @@ __all__ = [
     "timeout",
 ]
 
-_native.configure(_arrays, _errors.BY_STATUS, TensorDict, LazyStackedTensorDict, (Queue,))
+_native.configure(
+    _arrays, _errors.BY_STATUS, TensorDict, LazyStackedTensorDict, (Queue, ReplayBuffer)
+)
 _sharing.register()

@@ -224,3 +224,11 @@ def index_array(item: Any) -> Any:
         "an index is made of integers, slices, ..., None, and arrays or lists of integers or "
         f"booleans; got {item!r:.80}"
     )
+
+
+def key_layout(model: _native.Handle) -> dict[str, Any]:
+    """Nested dicts with None for each leaf, and keys that are quick to look up."""
+    leaves = frozenset(model._keys(False, True))
+    return {
+        sys.intern(key): None if key in leaves else key_layout(model[key]) for key in model._keys()
+    }

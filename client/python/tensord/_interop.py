@@ -24,7 +24,15 @@ def _convert(tensordict: Any, value: Any) -> Any:
 
 def as_tensordict(td: Handle) -> Any:
     tensordict = importlib.import_module("tensordict")
-    return _convert(tensordict, td._with_framework(load_framework("torch")))
+    in_torch = td._with_framework(load_framework("torch"))
+    real = _convert(tensordict, in_torch)
+    if in_torch._is_sample():  # as TorchRL names them
+        for key, extra in {"index": "ids", "priority_weight": "weights"}.items():
+            values = getattr(in_torch, extra, None)
+            if values is not None and key not in real:
+                trailing = (1,) * (real.batch_dims - values.ndim)
+                real[key] = values.reshape(*values.shape, *trailing).expand(real.batch_size)
+    return real
 
 
 def as_tensorclass(real: Any, cls: Any) -> Any:

@@ -5,6 +5,7 @@ from typing import Any, NoReturn
 
 from tensord._errors import Disconnected, Error
 from tensord._queue import Queue
+from tensord._replay import ReplayBuffer
 from tensord._store import Arrays, Store, connect, open_stores
 from tensord._tensordict import LazyStackedTensorDict, TensorDict
 
@@ -48,12 +49,12 @@ def _receive(socket: str, arrays: Arrays, ticket: bytes, key: str | None = None)
         return Undelivered(error.with_traceback(None))
 
 
-def _send(td: TensorDict | Queue) -> tuple[Any, ...]:
+def _send(td: TensorDict | Queue | ReplayBuffer) -> tuple[Any, ...]:
     return _receive, (td.store.socket, td.store.arrays, td._ticket())
 
 
 def register() -> None:
-    for kind in (TensorDict, LazyStackedTensorDict, Queue):
+    for kind in (TensorDict, LazyStackedTensorDict, Queue, ReplayBuffer):
         ForkingPickler.register(kind, _send)
 
 

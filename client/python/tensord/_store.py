@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from tensord import _dataset, _native
+from tensord import _dataset, _native, _replay
 from tensord._arrays import load_framework
 from tensord._devices import destination, device_number
 from tensord._errors import BadKey, BadValue
@@ -94,6 +94,7 @@ class Store(_native.Connection):
         return within(timeout, self._get_or_create, name, load, "" if tag is None else str(tag))
 
     from_dataset = _dataset.from_dataset
+    replay_buffer = _replay.replay_buffer
 
     def loader(
         self,
@@ -171,7 +172,7 @@ class Store(_native.Connection):
             self._pause_reclaiming(False)
 
     def __getitem__(self, name: str) -> Any:
-        """An attached TensorDict, or a Queue."""
+        """An attached TensorDict, a Queue or a ReplayBuffer."""
         return self._get(name, False, False, 0)
 
     def __iter__(self) -> Iterator[str]:

@@ -1,0 +1,304 @@
+#include "client/c/replay/writer.h"
+
+#include <inttypes.h>
+
+#include "client/c/local.h"
+#include "client/c/rows.h"
+#include "client/c/wait.h"
+#include "shm/host.h"
+
+tensord_status tensord_writer_open(tensord_replay *replay, int64_t environments,
+                                   tensord_writer **writer) {
+    if (environments < 0 || environments > MAX_ENVIRONMENTS)
+        return FAIL(TENSORD_E_VALUE, "a writer has up to %d environments, not %" PRId64,
+                    MAX_ENVIRONMENTS, environments);
+    tensord_writer *made = malloc(sizeof *made);
+    if (!made) return FAIL_NOMEM();
+    *made = (tensord_writer){replay_ref(replay), environments ? environments : 1, environments > 0,
+                             replay->store->generation, PTHREAD_MUTEX_INITIALIZER};
+    *writer = made;
+    return TENSORD_OK;
+}
+
+static void close_ring(tensord_writer *writer) {
+    hold_unref(writer->lease);
+    storage_unref(writer->block);
+    packer_free(&writer->packer);
+    writer->lease = NULL;
+    writer->block = NULL;
+    writer->written = writer->read = writer->nudged = 0;
+    writer->slot = 0;
+}
+
+void tensord_writer_close(tensord_writer *writer) {
+    if (!writer) return;
+    close_ring(writer);
+    tensord_replay_close(writer->replay);
+    free(writer);
+}
+
+static tensord_status open_ring(tensord_writer *writer) {
+    tensord_replay *replay = writer->replay;
+    TRY(packer_init(&writer->packer, replay->packing, replay->device, writer->environments));
+    TRY(local_reserve(replay->store, TENSORD_CPU, 1, &writer->packer.geometry.block_bytes,
+                      &writer->block));
+    writer->ring = (struct step_ring *)writer->block->data;
+    AUTO_CALL struct call *call = NULL;
+    TRY(service_call(replay->value, OP_WRITER, 2, &call));
+    write_uint(&call->writer, call->blocks.name(&call->blocks, writer->block));
+    write_int(&call->writer, writer->environments);
+    replay->store->has_leases = true;
+    TRY(call_run(&call));
+    return call_take_hold(call, &call->value, &writer->lease);
+}
+
+// The child of a fork starts episodes of its own, on a ring of its own.
+static void lock(tensord_writer *writer) {
+    int generation = writer->replay->store->generation;
+    if (writer->generation != generation) {
+        values_lock();
+        if (writer->generation != generation) {
+            pthread_mutex_init(&writer->lock, NULL);
+            close_ring(writer);
+        }
+        writer->generation = generation;
+        values_unlock();
+    }
+    if (!pthread_mutex_trylock(&writer->lock)) return;
+    void *paused = runtime_pause();
+    pthread_mutex_lock(&writer->lock);
+    runtime_resume(paused);
+}
+
+static tensord_status admit(tensord_store *store, uint64_t lease, bool heeds_limit) {
+    AUTO_CALL struct call *call = NULL;
+    TRY(call_new(store, OP_ADMIT, 2, &call));
+    write_uint(&call->writer, lease);
+    write_bool(&call->writer, heeds_limit);
+    return service_wait(&call, heeds_limit ? "learners to catch up with samples_per_insert"
+                                           : "room in the buffer");
+}
+
+// With the lock held, which it lets go of while it waits for learners.
+static tensord_status get_ready(tensord_writer *writer) {
+    tensord_store *store = writer->replay->store;
+    TRY(value_check_writable(writer->replay->value));
+    TRY(store_check_alive(store));
+    if (!writer->lease) {
+        tensord_status status = open_ring(writer);
+        if (status) close_ring(writer);
+        TRY(status);
+    }
+    if (!writer->ring->is_limited) return TENSORD_OK;
+    uint64_t lease = writer->lease->id;
+    pthread_mutex_unlock(&writer->lock);
+    tensord_status status = admit(store, lease, true);
+    lock(writer);
+    return status;
+}
+
+// Gives how many of `wanted` entries to fill now. Half a ring lets the daemon work meanwhile.
+static tensord_status await_room(tensord_writer *writer, int64_t wanted, int64_t *count) {
+    int64_t capacity = writer->packer.geometry.capacity;
+    *count = wanted < capacity / 2 ? wanted : capacity / 2;
+    if (*count > writer->replay->settings.capacity) *count = writer->replay->settings.capacity;
+    if (writer->written - writer->read + (uint64_t)*count <= (uint64_t)capacity) return TENSORD_OK;
+    writer->read = writer->ring->positions.read;
+    if (writer->written - writer->read + (uint64_t)*count <= (uint64_t)capacity) return TENSORD_OK;
+    TRY(admit(writer->replay->store, writer->lease->id, false));
+    writer->read = writer->written;
+    return TENSORD_OK;
+}
+
+static void commit(tensord_writer *writer, int64_t count) {
+    struct step_ring *ring = writer->ring;
+    int64_t capacity = writer->packer.geometry.capacity;
+    writer->slot += count - (writer->slot + count >= capacity ? capacity : 0);
+    ring->positions.written = writer->written += (uint64_t)count;
+    bool is_awaited = ring->wants_nudge && atomic_exchange(&ring->wants_nudge, 0);
+    if (!is_awaited && writer->written - writer->nudged < (uint64_t)capacity / 2) return;
+    writer->nudged = writer->written;
+    tensord_store *store = writer->replay->store;
+    pthread_mutex_lock(&store->lock);
+    notice_send(store, OP_NUDGE, &writer->lease->id);
+    pthread_mutex_unlock(&store->lock);
+}
+
+// The rows of one call, in order of time and then of environment.
+struct steps {
+    struct shape shape;
+    const tensord_array *leaves; // NULL if they only end episodes
+    bool *mask;
+    double *priorities;
+    struct arena arena;
+};
+
+static void steps_free(struct steps *steps) {
+    free(steps->mask);
+    free(steps->priorities);
+    arena_free(&steps->arena);
+}
+
+// Returns how many entries they have made.
+static int64_t fill_entries(tensord_writer *writer, const struct steps *steps, int64_t first,
+                            int64_t count) {
+    int64_t time = host_now();
+    int64_t filled = 0;
+    uint32_t environment = first ? (uint32_t)(first % writer->environments) : 0;
+    for (int64_t row = first; row < first + count; row++) {
+        struct entry *entry = writer_entry(writer, filled);
+        bool is_wanted = !steps->mask || steps->mask[row];
+        *entry = (struct entry){time, steps->priorities && is_wanted ? steps->priorities[row] : -1,
+                                environment, is_wanted ? ENTRY_ENDS : ENTRY_SKIPS};
+        if (is_wanted && steps->leaves) packer_pack(&writer->packer, row, entry);
+        filled += is_wanted || (writer->packer.on_gpu && steps->leaves);
+        if (++environment == writer->environments) environment = 0;
+    }
+    return filled;
+}
+
+static tensord_status write_steps(tensord_writer *writer, struct steps *steps) {
+    struct packer *packer = &writer->packer;
+    if (steps->leaves)
+        TRY(packer_read(packer, writer->replay->store, steps->leaves, &steps->arena));
+    int64_t rows = shape_numel(steps->shape.ndim, steps->shape.sizes);
+    for (int64_t first = 0, count = 0; first < rows; first += count) {
+        TRY(await_room(writer, rows - first, &count));
+        bool pauses = count * packer->geometry.entry_bytes >= QUICK_COST;
+        void *paused = pauses ? runtime_pause() : NULL;
+        int64_t filled = fill_entries(writer, steps, first, count);
+        if (pauses) runtime_resume(paused);
+        tensord_status status =
+            packer->on_gpu && steps->leaves
+                ? writer_upload(writer, steps->leaves, steps->shape.ndim, first, count)
+                : TENSORD_OK;
+        if (status) { // so the daemon has other latest frames than the packer thinks
+            memset(packer->has_latest, 0, (size_t)writer->environments * sizeof(bool));
+            return status;
+        }
+        commit(writer, filled);
+    }
+    return TENSORD_OK;
+}
+
+static tensord_status read_mask(tensord_store *store, const tensord_array *mask,
+                                struct steps *steps) {
+    if (!mask) return TENSORD_OK;
+    if (mask->dtype != TENSORD_BOOL)
+        return FAIL(TENSORD_E_TYPE, "a mask must hold booleans, not %s",
+                    tensord_dtype_name(mask->dtype));
+    return rows_read_each(store, "mask", mask, &steps->shape, TENSORD_BOOL, &steps->mask);
+}
+
+static tensord_status add_checked(tensord_writer *writer, struct steps *steps,
+                                  const tensord_array *mask, const tensord_array *priorities) {
+    tensord_store *store = writer->replay->store;
+    TRY(read_mask(store, mask, steps));
+    if (priorities) {
+        TRY(rows_read_each(store, "priority", priorities, &steps->shape, TENSORD_FLOAT64,
+                           &steps->priorities));
+        for (int64_t at = shape_numel(steps->shape.ndim, steps->shape.sizes); at--;)
+            if (!steps->mask || steps->mask[at]) TRY(priority_check(steps->priorities[at]));
+    }
+    lock(writer);
+    tensord_status status = get_ready(writer);
+    if (!status) status = write_steps(writer, steps);
+    pthread_mutex_unlock(&writer->lock);
+    return status;
+}
+
+// A `count` below 0 means one step, without a dimension for it.
+static void steps_init(struct steps *steps, const tensord_writer *writer, int64_t count) {
+    steps->shape.ndim = 0;
+    if (count >= 0) steps->shape.sizes[steps->shape.ndim++] = count;
+    if (writer->is_vector) steps->shape.sizes[steps->shape.ndim++] = writer->environments;
+    steps->leaves = NULL;
+    steps->mask = NULL;
+    steps->priorities = NULL;
+    steps->arena = (struct arena){0};
+}
+
+static tensord_status collect_leaf(struct node *given, void *context) {
+    tensord_array **next = context;
+    *(*next)++ = array_of(given);
+    return TENSORD_OK;
+}
+
+// The first rows size the buffer. A plain dict of theirs has no batch size as yet.
+static tensord_status packing_for(tensord_replay *replay, struct node *given,
+                                  const struct shape *lead, const struct packing **packing) {
+    if ((*packing = replay->packing)) return TENSORD_OK;
+    AUTO_NODE struct node *rows = node_ref(given);
+    TRY(value_check_writable(replay->value));
+    if (!starts_with(rows, lead->ndim, lead->sizes))
+        TRY(tree_set_batch_size(&rows, lead->ndim, lead->sizes));
+    return replay_packing(replay, rows, lead->ndim, packing);
+}
+
+static tensord_status add_tree(tensord_writer *writer, struct node *tree, int64_t count,
+                               const tensord_array *mask, const tensord_array *priorities) {
+    CLEANUP(steps_free) struct steps steps;
+    steps_init(&steps, writer, count);
+    const struct packing *packing = NULL;
+    TRY(packing_for(writer->replay, tree, &steps.shape, &packing));
+    AUTO_FREE tensord_array *leaves = malloc((size_t)packing->field_count * sizeof *leaves);
+    tensord_array *next = leaves;
+    if (!leaves) return FAIL_NOMEM();
+    TRY(rows_check(&(struct row_check){writer->replay->store, steps.shape.ndim, steps.shape.sizes,
+                                       collect_leaf, &next},
+                   packing->model, tree));
+    steps.leaves = leaves;
+    return add_checked(writer, &steps, mask, priorities);
+}
+
+tensord_status tensord_writer_add(tensord_writer *writer, tensord_value *step,
+                                  const tensord_array *mask, const tensord_array *priorities) {
+    AUTO_SNAPSHOT struct snapshot tree = {0};
+    TRY(rows_snapshot(step, &tree));
+    return add_tree(writer, tree.node, -1, mask, priorities);
+}
+
+tensord_status tensord_writer_extend(tensord_writer *writer, tensord_value *steps,
+                                     const tensord_array *mask, const tensord_array *priorities) {
+    AUTO_SNAPSHOT struct snapshot tree = {0};
+    TRY(rows_snapshot(steps, &tree));
+    const struct node *first = tree.node;
+    while (!first->ndim && !is_leaf(first) && first->count) first = first->children[0];
+    if (!first->ndim)
+        return FAIL(TENSORD_E_MISMATCH,
+                    "extend takes rows along a first dimension, and these have none");
+    return add_tree(writer, tree.node, first->shape[0], mask, priorities);
+}
+
+tensord_status tensord_writer_add_leaves(tensord_writer *writer, const tensord_array *leaves,
+                                         size_t count, const tensord_array *mask,
+                                         const tensord_array *priorities) {
+    const struct packing *packing = NULL;
+    TRY(replay_packing(writer->replay, NULL, 0, &packing));
+    if (!packing)
+        return FAIL(TENSORD_E_VALUE,
+                    "the buffer has no keys yet; give it `like`, or add a TensorDict");
+    if (count != (size_t)packing->field_count)
+        return FAIL(TENSORD_E_MISMATCH, "%zu leaves, where a row has %d", count,
+                    packing->field_count);
+    CLEANUP(steps_free) struct steps steps;
+    steps_init(&steps, writer, -1);
+    struct row_check check = {writer->replay->store, steps.shape.ndim, steps.shape.sizes};
+    for (size_t at = 0; at < count; at++) {
+        tensord_status status = rows_check_array(&check, packing->fields[at].model, &leaves[at]);
+        if (status) return rows_name_leaf(status, packing->model, (int)at);
+    }
+    steps.leaves = leaves;
+    return add_checked(writer, &steps, mask, priorities);
+}
+
+tensord_status tensord_writer_end_episode(tensord_writer *writer, const tensord_array *mask) {
+    CLEANUP(steps_free) struct steps steps;
+    steps_init(&steps, writer, -1);
+    TRY(store_check_alive(writer->replay->store));
+    TRY(read_mask(writer->replay->store, mask, &steps));
+    lock(writer);
+    tensord_status status = writer->lease ? write_steps(writer, &steps) : TENSORD_OK;
+    pthread_mutex_unlock(&writer->lock);
+    return status;
+}

@@ -1,0 +1,331 @@
+// Making, sizing, adjusting and describing a buffer.
+#include "daemon/replay/buffer.h"
+
+#include <inttypes.h>
+
+#include "daemon/gpus.h"
+#include "daemon/names.h"
+#include "daemon/replay/priorities.h"
+#include "daemon/tasks.h"
+#include "tensor/random.h"
+
+enum { MAX_CAPACITY = 1 << 30, MAX_N_STEP = 1 << 16 };
+
+static void replay_visit(struct service *service, leaf_visitor *visit, void *context) {
+    const struct table *table = ((struct replay *)service)->table;
+    for (int group = 0; table && group < table->packing.group_count; group++)
+        for (int at = 0; at < table->groups[group].block_count; at++)
+            visit(&(struct node){.storage = table->groups[group].blocks[at]}, context);
+}
+
+static void replay_destroy(struct service *service) {
+    struct replay *replay = (struct replay *)service;
+    writers_free(replay);
+    table_free(replay->table);
+    arena_free(&replay->rules.arena);
+    free(replay);
+}
+
+static const struct service_kind replay_kind = {TENSORD_REPLAY, "replay buffer", replay_visit,
+                                                replay_destroy};
+
+tensord_status read_replay(struct request *request, struct replay **replay) {
+    struct record *record = NULL;
+    TRY(read_service(request, &replay_kind, &record));
+    *replay = (struct replay *)record->service;
+    writers_drain(*replay);
+    return TENSORD_OK;
+}
+
+void replay_stir(struct replay *replay) { waitlist_stir(replay->server, &replay->waiting); }
+
+int64_t replay_waiting(const struct replay *replay, const struct waiter_kind *kind) {
+    int64_t count = 0;
+    LIST_EACH(&replay->waiting.waiters)
+        count += CONTAINER_OF(link, struct waiter, link)->kind == kind;
+    return count;
+}
+
+static tensord_status check_range(const char *option, double value, double least, double most) {
+    if (value >= least && value <= most) return TENSORD_OK;
+    return FAIL(TENSORD_E_VALUE, "%s must be from %.10g to %.10g, not %.10g", option, least, most,
+                value);
+}
+
+static tensord_status check_limits(const tensord_replay_limits *limits, int64_t capacity) {
+    TRY(check_range("min_size", (double)limits->min_size, 0, (double)capacity));
+    TRY(check_range("samples_per_insert", limits->samples_per_insert, 0, 1e12));
+    return check_range("lead", (double)limits->lead, 0, 1e12);
+}
+
+static tensord_status check_settings(const tensord_replay_settings *settings) {
+    TRY(check_range("capacity", (double)settings->capacity, 1, MAX_CAPACITY));
+    TRY(check_range("max_samples", (double)settings->max_samples, 0, INT32_MAX));
+    TRY(check_range("n_step", (double)settings->n_step, 1, MAX_N_STEP));
+    TRY(check_range("alpha", settings->alpha, 0, 100));
+    TRY(check_range("eps", settings->eps, 0, 1e12));
+    return check_range("gamma", settings->gamma, 0, 1);
+}
+
+// What was left at its default need not agree, so that any process can open a buffer with its name.
+static const char *disagreement(const struct replay *asked, const struct replay *existing) {
+    static const tensord_replay_settings usual = TENSORD_REPLAY_SETTINGS;
+#define COMPARE(name)                                                                              \
+    if (asked->settings.name != usual.name && asked->settings.name != existing->settings.name)     \
+    return #name
+    COMPARE(capacity);
+    COMPARE(sampler);
+    COMPARE(remover);
+    COMPARE(max_samples);
+    COMPARE(n_step);
+    COMPARE(alpha);
+    COMPARE(eps);
+    COMPARE(gamma);
+#undef COMPARE
+    if (asked->on_gpu && memcmp(&asked->gpu, &existing->gpu, sizeof asked->gpu) != 0)
+        return "device";
+    if (asked->rules.count && !rules_equal(&asked->rules, &existing->rules))
+        return "done_keys, reward_key, frame_stack or next_keys";
+    return NULL;
+}
+
+static tensord_status read_options(struct request *request, struct replay *replay) {
+    struct reader *arguments = &request->arguments;
+    TRY(read_settings(arguments, &replay->settings));
+    TRY(read_limits(arguments, &replay->limits));
+    TRY(read_rules(arguments, &replay->rules));
+    uint64_t unique = request->server->instance + ++request->server->last_mark;
+    replay->key = random_at(skip_nil(arguments) ? unique : read_uint(arguments), 0);
+    replay->on_gpu = !skip_nil(arguments);
+    if (replay->on_gpu) read_gpu(arguments, &replay->gpu);
+    TRY(arguments_end(request));
+    TRY(check_settings(&replay->settings));
+    return check_limits(&replay->limits, replay->settings.capacity);
+}
+
+tensord_status serve_replay(struct request *request) {
+    struct name name;
+    struct record *existing = NULL;
+    TRY(read_new_name(request, &replay_kind, &name, &existing));
+    struct replay *replay = malloc(sizeof *replay);
+    if (!replay) return FAIL_NOMEM();
+    *replay = (struct replay){{&replay_kind}, request->server, .creator = request->connection};
+    link_init(&replay->writers);
+    tensord_status status = read_options(request, replay);
+    if (!status && !existing) {
+        // The oldest rows would be the same ones for ever, unless they went.
+        if (replay->settings.sampler == TENSORD_SAMPLE_OLDEST && !replay->settings.max_samples)
+            replay->settings.max_samples = 1;
+        return reply_new_service(request, &name, &replay->service, &replay->waiting);
+    }
+    const char *option = status ? NULL : disagreement(replay, (struct replay *)existing->service);
+    replay_destroy(&replay->service);
+    if (option)
+        return FAIL(TENSORD_E_MISMATCH, "replay buffer %s exists with another %s",
+                    QUOTED(name.chars), option);
+    return status ? status : reply_record(request, existing, false);
+}
+
+static void write_description(struct request *request, const struct replay *replay) {
+    struct writer *writer = &request->writer;
+    write_list(writer, replay->table ? 4 : 2);
+    write_settings(writer, &replay->settings);
+    if (replay->on_gpu) write_bytes(writer, &replay->gpu, sizeof replay->gpu);
+    else write_nil(writer);
+    if (replay->table) write_packing(writer, &replay->table->packing, &request->blocks);
+}
+
+// One caller sizes the buffer, on a worker, while any others wait.
+struct sizing {
+    struct waiter waiter;
+    struct replay *replay;
+    struct node *model;
+    bool is_creating; // so that a failure takes the name back
+};
+
+struct allocation {
+    struct table *table;
+    bool is_creating;
+};
+
+static struct replay *replay_of(const struct task *task) {
+    return (struct replay *)task->record->service;
+}
+
+static tensord_status run_allocation(struct task *task, int64_t allowance, struct runner *runner) {
+    (void)allowance;
+    if (!runner) return STATUS_DEFER;
+    const struct replay *replay = replay_of(task);
+    struct table *table = ((struct allocation *)task->work)->table;
+    struct pool *pool = task->server->pools[TENSORD_CPU];
+    if (replay->on_gpu) TRY(gpus_pool(task->server, &replay->gpu, true, &pool));
+    tensord_status status = table_allocate(table, pool, runner);
+    if (status != TENSORD_E_FULL) return status;
+    return FAIL(status, "a replay buffer of %" PRId64 " such rows does not fit: %s",
+                table->settings.capacity, error_message());
+}
+
+static tensord_status finish_allocation(struct task *task, struct request *request) {
+    struct allocation *allocation = task->work;
+    replay_of(task)->table = allocation->table;
+    allocation->table = NULL;
+    if (request) write_description(request, replay_of(task));
+    return TENSORD_OK;
+}
+
+static void take_name_back(struct replay *replay) {
+    struct record *record = replay->waiting.owner;
+    if (!replay->table && catalog_find(&replay->server->catalog, record->name) == record)
+        catalog_remove(&replay->server->catalog, record);
+}
+
+static void release_allocation(struct task *task) {
+    struct allocation *allocation = task->work;
+    replay_of(task)->is_sizing = false;
+    replay_stir(replay_of(task));
+    if (allocation->is_creating) take_name_back(replay_of(task));
+    table_free(allocation->table);
+}
+
+static tensord_status lay_out(const struct replay *replay, struct node *model,
+                              struct table *table) {
+    table->settings = replay->settings;
+    link_init(&table->pins);
+    TRY(packing_begin(&table->packing, model));
+    TRY(rules_apply(&replay->rules, replay->settings.n_step > 1, &table->packing));
+    return packing_finish(&table->packing);
+}
+
+static tensord_status attempt_sizing(struct request *request, struct waiter *waiter) {
+    static const struct task_kind kind = {run_allocation, finish_allocation, release_allocation};
+    const struct sizing *sizing = (struct sizing *)waiter;
+    struct replay *replay = sizing->replay;
+    if (replay->table || !sizing->model) {
+        write_description(request, replay);
+        return TENSORD_OK;
+    }
+    if (replay->is_sizing) return STATUS_DEFER;
+    struct task *task = task_new(request, &kind, sizeof(struct allocation));
+    if (!task) return FAIL_NOMEM();
+    task->record = record_ref(replay->waiting.owner);
+    struct allocation *allocation = task->work;
+    *allocation = (struct allocation){calloc(1, sizeof(struct table)), sizing->is_creating};
+    replay->is_sizing = true;
+    return task_run(request, task,
+                    allocation->table ? lay_out(replay, sizing->model, allocation->table)
+                                      : FAIL_NOMEM());
+}
+
+static void release_sizing(struct waiter *waiter) {
+    struct sizing *sizing = (struct sizing *)waiter;
+    node_drop(&sizing->model);
+    record_unref(sizing->replay->waiting.owner);
+}
+
+tensord_status serve_describe(struct request *request) {
+    static const struct waiter_kind kind = {sizeof(struct sizing), attempt_sizing, release_sizing};
+    struct replay *replay = NULL;
+    AUTO_NODE struct node *model = NULL;
+    TRY(read_replay(request, &replay));
+    if (!skip_nil(&request->arguments))
+        TRY(read_tree(&request->arguments, &request->blocks, NULL, &model));
+    bool is_creating = read_bool(&request->arguments) && replay->creator == request->connection;
+    TRY(arguments_end(request));
+    record_ref(replay->waiting.owner);
+    struct sizing sizing = {{&kind}, replay, node_take(&model), is_creating};
+    return waiter_serve(request, &replay->waiting, &sizing.waiter);
+}
+
+// Batches that were drawn ahead are dropped when the record's word on the board changes.
+static void announce_change(struct replay *replay) {
+    struct record *record = replay->waiting.owner;
+    record_update(&replay->server->catalog, record, record->tree);
+    replay_stir(replay);
+}
+
+tensord_status serve_limit(struct request *request) {
+    struct replay *replay = NULL;
+    tensord_replay_limits limits;
+    TRY(read_replay(request, &replay));
+    TRY(read_limits(&request->arguments, &limits));
+    TRY(arguments_end(request));
+    if (limits.min_size == TENSORD_KEEP) limits.min_size = replay->limits.min_size;
+    if (limits.lead == TENSORD_KEEP) limits.lead = replay->limits.lead;
+    if (limits.samples_per_insert == TENSORD_KEEP)
+        limits.samples_per_insert = replay->limits.samples_per_insert;
+    TRY(check_limits(&limits, replay->settings.capacity));
+    replay->limits = limits;
+    if (limits.samples_per_insert == 0) replay->credit = 0;
+    writers_set_limited(replay);
+    announce_change(replay);
+    write_nil(&request->writer);
+    return TENSORD_OK;
+}
+
+tensord_status serve_empty(struct request *request) {
+    struct replay *replay = NULL;
+    TRY(read_replay(request, &replay));
+    TRY(arguments_end(request));
+    struct table *table = replay->table;
+    while (table && table->length) table_remove(table, table->oldest);
+    replay->credit = 0;
+    announce_change(replay);
+    write_nil(&request->writer);
+    return TENSORD_OK;
+}
+
+tensord_status serve_prioritize(struct request *request) {
+    struct replay *replay = NULL;
+    TRY(read_replay(request, &replay));
+    struct slice ids = read_bytes(&request->arguments);
+    struct slice values = read_bytes(&request->arguments);
+    request->arguments.failed |= ids.length != values.length || ids.length % sizeof(int64_t);
+    TRY(arguments_end(request));
+    struct table *table = replay->table;
+    int64_t count = (int64_t)(ids.length / sizeof(int64_t));
+    AUTO_FREE double *priorities = malloc(values.length + (size_t)count * sizeof(cell_id) + 1);
+    if (!priorities) return FAIL_NOMEM();
+    cell_id *rows = mempcpy(priorities, values.bytes, values.length);
+    int64_t stale = 0;
+    for (int64_t at = 0, id = 0; at < count; at++) {
+        memcpy(&id, ids.bytes + at * (int64_t)sizeof id, sizeof id);
+        TRY(priority_check(priorities[at]));
+        if (id < -1 || id >= (table ? table->next_id : 0))
+            return FAIL(TENSORD_E_INDEX, "no row has ever had the id %" PRId64, id);
+        rows[at] = id < 0 ? 0 : table->buckets[id & table->bucket_mask];
+        if (rows[at]) __builtin_prefetch(&table->rows[rows[at]], 1);
+    }
+    for (int64_t at = 0, id = 0; at < count; at++) {
+        memcpy(&id, ids.bytes + at * (int64_t)sizeof id, sizeof id);
+        if (id >= 0) stale += !(rows[at] = table_find(table, id));
+    }
+    if (table) priorities_update(table, count, rows, priorities);
+    replay->stale_updates += stale;
+    write_nil(&request->writer);
+    return TENSORD_OK;
+}
+
+tensord_status serve_tally(struct request *request) {
+    struct replay *replay = NULL;
+    TRY(read_replay(request, &replay));
+    const struct table *table = replay->table;
+    tensord_replay_stats stats = {
+        .sampled = replay->sampled,
+        .stale_updates = replay->stale_updates,
+        .waiting_writers = replay_waiting(replay, &admission_kind),
+        .waiting_samplers = replay_waiting(replay, &sample_kind),
+    };
+    LIST_EACH(&replay->writers) stats.writers++;
+    if (table) {
+        stats.length = table->length;
+        stats.added = table->next_id;
+        stats.evicted_early = table->evicted_early;
+        stats.bytes = table_bytes(table);
+    }
+    write_list(&request->writer, 2);
+#define VALUE(name) stats.name,
+    int64_t values[] = {TENSORD_REPLAY_STATS(VALUE)};
+    write_ints(&request->writer, sizeof values / sizeof *values, values);
+    write_limits(&request->writer, &replay->limits);
+    return arguments_end(request);
+}

@@ -1,0 +1,46 @@
+// A replay buffer in the daemon. Only the loop thread changes it, so its rows cannot tear.
+#pragma once
+
+#include "daemon/replay/rules.h"
+#include "daemon/replay/table.h"
+#include "daemon/request.h"
+
+struct replay {
+    struct service service;
+    struct server *server;
+    struct waitlist waiting; // its owner is the buffer's record
+    tensord_replay_settings settings;
+    struct rules rules;
+    bool on_gpu;
+    struct gpu_uuid gpu;
+    const struct connection *creator; // only to compare with
+
+    struct table *table; // NULL until the first row or `like` has sized it
+    bool is_sizing;
+    struct link writers;
+    bool has_episodes; // a writer has ended one
+
+    uint64_t key, drawn; // of its random numbers
+    tensord_replay_limits limits;
+    double credit;       // rows that may be sampled under samples_per_insert
+    int64_t last_sample; // its rows
+    int64_t sampled, stale_updates;
+};
+
+// Reads a hold on a buffer, and takes in every row that has been committed to it.
+tensord_status read_replay(struct request *request, struct replay **replay);
+void replay_stir(struct replay *replay);
+int64_t replay_waiting(const struct replay *replay, const struct waiter_kind *kind);
+
+// writers.c
+
+extern const struct waiter_kind admission_kind;
+void writers_drain(struct replay *replay);
+// Asks to be told of the next row, and says whether one has come meanwhile.
+bool writers_listen(struct replay *replay);
+void writers_set_limited(struct replay *replay);
+void writers_free(struct replay *replay);
+
+// sample.c
+
+extern const struct waiter_kind sample_kind;

@@ -1,0 +1,45 @@
+#include "daemon/replay/cells.h"
+
+#include <string.h>
+
+// Spare cells take the rows that arrive while a sample still reads those they replace, and the
+// extra frames at the start of each episode. More come in steps that do not hold up the loop.
+enum { SPARE_SHARE = 64, STEP_BYTES = 32 << 20, SMALLEST_STEP_BYTES = 64 << 10 };
+
+void cells_init(struct cells *cells, int64_t width, int64_t wanted) {
+    int64_t more = wanted / SPARE_SHARE;
+    *cells = (struct cells){width, .first_count = (cell_id)(wanted + more + 2), .fresh = 1};
+    if (more > STEP_BYTES / width) more = STEP_BYTES / width;
+    if (more < SMALLEST_STEP_BYTES / width) more = SMALLEST_STEP_BYTES / width;
+    cells->more_count = (cell_id)more + 1;
+}
+
+void cells_free(struct cells *cells) {
+    for (int at = 0; at < cells->block_count; at++) storage_unref(cells->blocks[at]);
+    free(cells->blocks);
+    free(cells->refs);
+    free(cells->freed);
+}
+
+tensord_status array_resize(void *array, int64_t count, size_t size) {
+    void *resized = reallocarray(*(void **)array, (size_t)count + 1, size ? size : 1);
+    if (!resized) return FAIL_NOMEM();
+    *(void **)array = resized;
+    return TENSORD_OK;
+}
+
+tensord_status cells_grow(struct cells *cells, struct pool *pool, struct runner *runner) {
+    int64_t count = cells_grown(cells);
+    int64_t bytes = 0;
+    if (count > UINT32_MAX || __builtin_mul_overflow(count - cells->count, cells->width, &bytes) ||
+        bytes > INT64_MAX / 2)
+        return FAIL(TENSORD_E_FULL, "that is more than any store holds");
+    TRY(array_resize(&cells->blocks, cells->block_count + 1, sizeof(struct storage *)));
+    TRY(array_resize(&cells->refs, count, sizeof *cells->refs));
+    TRY(array_resize(&cells->freed, count, sizeof *cells->freed));
+    struct storage **block = &cells->blocks[cells->block_count];
+    TRY(pool_allocate(pool, 1, &bytes, runner, block));
+    if (!cells->block_count++ && !(*block)->device) memset((*block)->data, 0, (size_t)cells->width);
+    cells->count = (cell_id)count;
+    return TENSORD_OK;
+}

@@ -1,0 +1,132 @@
+#include "daemon/replay/draw.h"
+
+#include <inttypes.h>
+
+#include "tensor/random.h"
+
+static bool draws_distinct(const struct table *table) {
+    return table->settings.sampler >= TENSORD_SAMPLE_WITHOUT_REPLACEMENT;
+}
+
+tensord_status draw_check(const struct drawing *drawing) {
+    const struct table *table = drawing->table;
+    if (!table->length) return FAIL(TENSORD_E_VALUE, "the buffer is empty");
+    int64_t most = table->settings.max_samples ? table->samples_left : INT64_MAX;
+    if (draws_distinct(table)) most = table->length;
+    if (drawing->count > most)
+        return FAIL(TENSORD_E_VALUE,
+                    "asked for %" PRId64 " rows, and the buffer can give only %" PRId64,
+                    drawing->count, most);
+    if (drawing->lottery && pyramid_top(&drawing->lottery->weights) == 0)
+        return FAIL(TENSORD_E_VALUE,
+                    "no episode in the buffer has %" PRId64
+                    " steps in a row; pad would allow fewer",
+                    drawing->length);
+    return TENSORD_OK;
+}
+
+static void pin_row(struct drawing *drawing, cell_id row) {
+    if (!drawing->pin || !row) return;
+    drawing->table->groups[0].refs[row]++;
+    drawing->pin->cells[drawing->pin->count++] = (struct pinned){0, row};
+}
+
+// Sums over as many of n steps as the episode has so far, and returns the last of them.
+static cell_id sum_rewards(struct drawing *drawing, int64_t at, cell_id row) {
+    const struct table *table = drawing->table;
+    int64_t width = table->packing.reward_count;
+    double *sums = drawing->picked.returns + at * width;
+    for (int64_t part = 0; part < width; part++) sums[part] = table->rewards[row * width + part];
+    double discount = table->settings.gamma;
+    for (int64_t step = 1; step < table->settings.n_step && table->rows[row].next; step++) {
+        row = table->rows[row].next;
+        for (int64_t part = 0; part < width; part++)
+            sums[part] += discount * table->rewards[row * width + part];
+        discount *= table->settings.gamma;
+    }
+    drawing->picked.discounts[at] = row && !table->rows[row].is_terminal ? discount : 0;
+    pin_row(drawing, row);
+    return row;
+}
+
+// Row 0 is padding, all of whose cells hold zeros.
+static void record_row(struct drawing *drawing, int64_t at, cell_id row) {
+    const struct table *table = drawing->table;
+    struct picked *picked = &drawing->picked;
+    drawing->ids[at] = table->rows[row].id;
+    pin_row(drawing, row);
+    cell_id last = picked->returns ? sum_rewards(drawing, at, row) : row;
+    picked->rows[at] = table_address(table, 0, row);
+    if (picked->returns) picked->last_rows[at] = table_address(table, 0, last);
+    for (int frame = 0; frame < table->packing.frame_count; frame++) {
+        const struct field *field = frame_field(&table->packing, frame);
+        cell_id cell = table_frames(table, field->roles & ROLE_NEXT ? last : row)[frame];
+        picked->frames[field->offset * picked->count + at * field->depth + frame - field->offset] =
+            table_address(table, field->group, cell);
+    }
+}
+
+// Step by step across the windows, so that the cache misses of following their links overlap.
+void draw_record(struct drawing *drawing, int64_t first, int64_t count, int64_t *rows) {
+    for (int64_t at = 0; at < count; at++) {
+        __builtin_prefetch(&drawing->table->rows[rows[at]]);
+        if (drawing->rarities)
+            drawing->rarities[first + at] = lottery_rarity(drawing->lottery, (cell_id)rows[at]);
+    }
+    for (int64_t step = 0; step < drawing->length; step++)
+        for (int64_t at = 0; at < count; at++) {
+            record_row(drawing, (first + at) * drawing->length + step, (cell_id)rows[at]);
+            if (step + 1 < drawing->length) rows[at] = drawing->table->rows[rows[at]].next;
+        }
+}
+
+static int64_t random_place(struct drawing *drawing, int64_t bound) {
+    return (int64_t)random_below(random_at(drawing->key, (*drawing->drawn)++), (uint64_t)bound);
+}
+
+// Rows that have been drawn gather behind the unseen ones. When a round ends within a batch, those
+// of this batch are therefore at the very start, and are passed over until the next.
+static void draw_unseen(struct drawing *drawing, int64_t count, int64_t *rows) {
+    struct table *table = drawing->table;
+    int64_t passed = 0;
+    for (int64_t at = 0; at < count; at++) {
+        if (!table->unseen) {
+            table->unseen = table->length;
+            passed = at;
+        }
+        int64_t place = passed + random_place(drawing, table->unseen - passed);
+        rows[at] = table->live[place];
+        table_swap_places(table, place, --table->unseen);
+    }
+}
+
+static void choose(struct drawing *drawing, int64_t count, int64_t *rows) {
+    const struct table *table = drawing->table;
+    if (drawing->lottery) {
+        pyramid_draw(&drawing->lottery->weights, drawing->key, *drawing->drawn, count, rows);
+        *drawing->drawn += (uint64_t)count;
+    } else if (table->settings.sampler == TENSORD_SAMPLE_WITHOUT_REPLACEMENT) {
+        draw_unseen(drawing, count, rows);
+    } else if (table->settings.sampler == TENSORD_SAMPLE_OLDEST) {
+        for (int64_t at = 0; at < count; at++)
+            rows[at] = at ? table->rows[rows[at - 1]].newer : table->oldest;
+    } else {
+        for (int64_t at = 0; at < count; at++)
+            rows[at] = table->live[random_place(drawing, table->length)];
+    }
+}
+
+// Where a row may come twice and has a most, each draw must know of the one before.
+void draw(struct drawing *drawing, int64_t *rows) {
+    struct table *table = drawing->table;
+    int64_t most = table->settings.max_samples;
+    int64_t count = most && !draws_distinct(table) ? 1 : drawing->count;
+    for (int64_t first = 0; first < drawing->count; first += count) {
+        choose(drawing, count, rows);
+        draw_record(drawing, first, count, rows);
+        for (int64_t at = 0; at < count && most; at++) {
+            table->samples_left--;
+            if (++table->rows[rows[at]].samples == most) table_remove(table, (cell_id)rows[at]);
+        }
+    }
+}

@@ -1,0 +1,187 @@
+#include "daemon/replay/table.h"
+
+#include <string.h>
+
+#include "daemon/replay/priorities.h"
+#include "shm/host.h"
+
+// What the daemon's own memory takes for a row, at most, beside its frames and rewards.
+enum { BOOKKEEPING_BYTES = sizeof(struct row) + 56 };
+
+static tensord_status fit_rows(struct table *table, int64_t count) {
+    const struct packing *packing = &table->packing;
+    TRY(array_resize(&table->rows, count, sizeof *table->rows));
+    TRY(array_resize(&table->frames, count, (size_t)packing->frame_count * sizeof(cell_id)));
+    TRY(array_resize(&table->rewards, count, (size_t)packing->reward_count * sizeof(double)));
+    return priorities_fit(table, count);
+}
+
+static tensord_status grow(struct table *table, int64_t group, struct runner *runner) {
+    struct cells *cells = &table->groups[group];
+    if (!group) TRY(fit_rows(table, cells_grown(cells)));
+    TRY(cells_grow(cells, table->pool, runner));
+    const struct storage *block = cells->blocks[cells->block_count - 1];
+    if (!table->memory.base || (uintptr_t)block->data < (uintptr_t)table->memory.base)
+        table->memory = (struct cell_memory){block->data, block->device};
+    return TENSORD_OK;
+}
+
+static tensord_status check_bookkeeping(const struct table *table) {
+    const struct packing *packing = &table->packing;
+    double bytes =
+        (double)table->settings.capacity *
+        (double)(BOOKKEEPING_BYTES + 4 * packing->frame_count + 8 * packing->reward_count);
+    int64_t available = host_memory("").available;
+    if (bytes <= (double)available) return TENSORD_OK;
+    return FAIL(TENSORD_E_FULL, "keeping track of them takes %s, and the machine has %s to spare",
+                BYTES(bytes < 0x1p62 ? (int64_t)bytes : INT64_MAX), BYTES(available));
+}
+
+tensord_status table_allocate(struct table *table, struct pool *pool, struct runner *runner) {
+    const struct packing *packing = &table->packing;
+    int64_t capacity = table->settings.capacity;
+    table->pool = pool;
+    TRY(check_bookkeeping(table));
+    while (table->bucket_mask < capacity - 1) table->bucket_mask = 2 * table->bucket_mask + 1;
+    table->groups = calloc((size_t)packing->group_count, sizeof *table->groups);
+    table->live = calloc((size_t)capacity, sizeof(cell_id));
+    table->buckets = calloc((size_t)table->bucket_mask + 1, sizeof(cell_id));
+    if (!table->groups || !table->live || !table->buckets) return FAIL_NOMEM();
+    TRY(priorities_open(table));
+    for (int group = packing->group_count - 1; group >= 0; group--) { // frames are the largest
+        cells_init(&table->groups[group], packing->widths[group],
+                   capacity + (group ? 2 * packing->frame_count : 0));
+        TRY(grow(table, group, runner));
+    }
+    table->rows[0] = (struct row){-1};
+    memset(table->frames, 0, (size_t)packing->frame_count * sizeof(cell_id));
+    memset(table->rewards, 0, (size_t)packing->reward_count * sizeof(double));
+    return check_bookkeeping(table);
+}
+
+void table_free(struct table *table) {
+    if (!table) return;
+    LIST_EACH(&table->pins) {
+        struct pin *pin = CONTAINER_OF(link, struct pin, link);
+        storage_unref(pin->token);
+        free(pin);
+    }
+    for (int group = 0; table->groups && group < table->packing.group_count; group++)
+        cells_free(&table->groups[group]);
+    priorities_free(table);
+    packing_free(&table->packing);
+    void *arrays[] = {table->groups,  table->rows, table->frames,
+                      table->rewards, table->live, table->buckets};
+    for (size_t at = 0; at < sizeof arrays / sizeof *arrays; at++) free(arrays[at]);
+    free(table);
+}
+
+int64_t table_bytes(const struct table *table) {
+    int64_t bytes = 0;
+    for (int group = 0; group < table->packing.group_count; group++)
+        bytes += table->groups[group].count * table->groups[group].width;
+    return bytes;
+}
+
+tensord_status table_make_room(struct table *table, int64_t group, int64_t count) {
+    struct cells *cells = &table->groups[group];
+    if (cells_spare(cells) >= count) return TENSORD_OK;
+    table_reap_pins(table);
+    tensord_status status = TENSORD_OK;
+    while (!status && cells_spare(cells) < count) status = grow(table, group, &transient_threads);
+    for (; cells_spare(cells) < count && table->length; table->evicted_early++) table_evict(table);
+    return cells_spare(cells) < count ? status : TENSORD_OK;
+}
+
+cell_id table_take_row(struct table *table) {
+    cell_id row = cells_take(&table->groups[0]);
+    table->rows[row] = (struct row){-1};
+    for (int at = 0; at < table->packing.frame_count; at++) table_frames(table, row)[at] = 0;
+    return row;
+}
+
+void table_unref(struct table *table, int64_t group, cell_id cell) {
+    if (!cells_unref(&table->groups[group], cell) || group) return;
+    for (int at = 0; at < table->packing.frame_count; at++)
+        cells_unref(&table->groups[table_frame_group(table, at)], table_frames(table, cell)[at]);
+}
+
+void table_swap_places(struct table *table, int64_t a, int64_t b) {
+    cell_id moved = table->live[a];
+    table->live[a] = table->live[b];
+    table->live[b] = moved;
+    table->rows[table->live[a]].place = (uint32_t)a;
+    table->rows[moved].place = (uint32_t)b;
+}
+
+void table_insert(struct table *table, cell_id cell, cell_id previous, double priority) {
+    struct row *row = &table->rows[cell];
+    row->id = table->next_id++;
+    row->older = table->newest;
+    *(row->older ? &table->rows[row->older].newer : &table->oldest) = cell;
+    table->newest = cell;
+    row->previous = previous;
+    if (previous) table->rows[previous].next = cell;
+    cell_id *bucket = &table->buckets[row->id & table->bucket_mask];
+    row->same_bucket = *bucket;
+    *bucket = cell;
+    table->live[table->length] = cell;
+    table_swap_places(table, table->length++, table->unseen++);
+    table->samples_left += table->settings.max_samples;
+    priorities_insert(table, cell, priority);
+}
+
+void table_remove(struct table *table, cell_id cell) {
+    struct row *row = &table->rows[cell];
+    if (row->place < table->unseen) table_swap_places(table, row->place, --table->unseen);
+    table_swap_places(table, row->place, --table->length);
+    priorities_remove(table, cell);
+    *(row->older ? &table->rows[row->older].newer : &table->oldest) = row->newer;
+    *(row->newer ? &table->rows[row->newer].older : &table->newest) = row->older;
+    if (row->previous) table->rows[row->previous].next = 0;
+    if (row->next) table->rows[row->next].previous = 0;
+    cell_id *link = &table->buckets[row->id & table->bucket_mask];
+    while (*link != cell) link = &table->rows[*link].same_bucket;
+    *link = row->same_bucket;
+    table->samples_left -= table->settings.max_samples - row->samples;
+    row->id = -1;
+    table_unref(table, 0, cell);
+}
+
+void table_evict(struct table *table) {
+    table_remove(table, table->heap ? table->heap[0] : table->oldest);
+}
+
+cell_id table_find(const struct table *table, int64_t id) {
+    cell_id cell = table->buckets[id & table->bucket_mask];
+    while (cell && table->rows[cell].id != id) cell = table->rows[cell].same_bucket;
+    return cell;
+}
+
+struct pin *pin_new(int64_t most) {
+    struct pin *pin = malloc(sizeof *pin + (size_t)most * sizeof *pin->cells);
+    if (pin) pin->count = 0;
+    return pin;
+}
+
+void table_unpin(struct table *table, struct pin *pin, struct storage *token) {
+    if (!pin) return;
+    if (token) {
+        pin->token = storage_ref(token);
+        link_append(&table->pins, &pin->link);
+        return;
+    }
+    for (int64_t at = 0; at < pin->count; at++)
+        table_unref(table, pin->cells[at].group, pin->cells[at].cell);
+    free(pin);
+}
+
+void table_reap_pins(struct table *table) {
+    LIST_EACH(&table->pins) {
+        struct pin *pin = CONTAINER_OF(link, struct pin, link);
+        if (pin->token->refs > 1) continue;
+        link_remove(link);
+        storage_unref(pin->token);
+        table_unpin(table, pin, NULL);
+    }
+}

@@ -1,0 +1,107 @@
+// A replay buffer's rows: which are live, how old they are, and which follows which.
+//
+// A row is known by its cell. It has a reference while it is live and one for each pin, and keeps
+// its frames for as long as it has any. Nothing here looks at a row's bytes, which may be on a GPU.
+#pragma once
+
+#include "daemon/list.h"
+#include "daemon/replay/cells.h"
+#include "tensor/packing.h"
+#include "tensor/pyramid.h"
+
+struct row {
+    int64_t id; // -1 unless it is live
+    double priority, weight;
+    cell_id older, newer;   // among all rows
+    cell_id previous, next; // within its episode
+    cell_id same_bucket;
+    uint32_t place, heap_place; // in `live`, and in `heap`
+    uint32_t samples;
+    uint8_t starts; // a bit for each lottery that it is in
+    bool is_terminal;
+};
+
+// Draws among the rows at which a window of one length starts.
+struct lottery {
+    int64_t length; // 0 if it is not in use
+    uint64_t last_used;
+    struct pyramid weights;
+    struct pyramid rarest; // their reciprocals, if they differ
+};
+enum { LOTTERIES = 8 };
+
+// Cells that must not be reused yet, because a copy reads or writes them.
+struct pin {
+    struct link link;
+    struct storage *token; // it lasts until nobody else has this block
+    int64_t count;
+    struct pinned {
+        uint32_t group;
+        cell_id cell;
+    } cells[];
+};
+
+struct table {
+    tensord_replay_settings settings;
+    struct packing packing;
+    struct pool *pool;
+    struct cells *groups;
+    struct cell_memory memory; // its base is below every cell
+    struct link pins;          // those with a token
+
+    // By cell.
+    struct row *rows;
+    cell_id *frames;
+    double *rewards;
+
+    int64_t length, next_id;
+    cell_id *live;  // in no order, except that
+    int64_t unseen; // this many at the start are yet to be drawn without replacement
+    cell_id oldest, newest;
+    cell_id *buckets; // by the low bits of an id
+    int64_t bucket_mask;
+    int64_t samples_left; // if there is a most for each row
+    int64_t evicted_early;
+
+    struct pyramid priorities; // for the largest, if they matter
+    cell_id *heap;             // for the lowest, if that is the one to go
+    struct lottery lotteries[LOTTERIES];
+    uint64_t draws;
+};
+
+// On any thread, once the settings and the packing are there. table_free must follow anyway.
+tensord_status table_allocate(struct table *table, struct pool *pool, struct runner *runner);
+void table_free(struct table *table);
+int64_t table_bytes(const struct table *table);
+
+static inline cell_id *table_frames(const struct table *table, cell_id row) {
+    return table->frames + (int64_t)row * table->packing.frame_count;
+}
+static inline uint32_t table_frame_group(const struct table *table, int frame) {
+    return (uint32_t)frame_field(&table->packing, frame)->group;
+}
+static inline int64_t table_address(const struct table *table, int64_t group, cell_id cell) {
+    return (int64_t)(((uintptr_t)cells_data(&table->groups[group], cell) -
+                      (uintptr_t)table->memory.base) /
+                     CELL_UNIT);
+}
+
+// Makes that many cells of a group spare: by growing, and if the store is full by removing rows.
+tensord_status table_make_room(struct table *table, int64_t group, int64_t count);
+cell_id table_take_row(struct table *table);
+void table_unref(struct table *table, int64_t group, cell_id cell);
+
+// Removes the row that is to go first.
+void table_evict(struct table *table);
+// Makes a row live, after `previous` if that is not 0. A negative priority means the largest.
+void table_insert(struct table *table, cell_id row, cell_id previous, double priority);
+void table_remove(struct table *table, cell_id row);
+// 0 unless it is live.
+cell_id table_find(const struct table *table, int64_t id);
+void table_swap_places(struct table *table, int64_t a, int64_t b);
+
+// Empty, with room for `most` cells; or NULL.
+struct pin *pin_new(int64_t most);
+// Releases the cells: now, or with a token once nobody else has that.
+void table_unpin(struct table *table, struct pin *pin, struct storage *token);
+void table_reap_pins(struct table *table);

@@ -1,0 +1,406 @@
+// Takes rows in from the writers' rings.
+//
+// An entry that is committed outlives its writer. Rings are drained before anything looks at the
+// buffer, so that adding needs neither a reply nor, mostly, a wake-up.
+#include <inttypes.h>
+
+#include "daemon/replay/buffer.h"
+#include "daemon/replay/extras.h"
+#include "daemon/tasks.h"
+
+// How far writers may run ahead under samples_per_insert, unless `lead` says.
+enum { LEAD_ROWS = 256, LEAD_SHARE_OF_MIN_SIZE = 10 };
+
+struct environment {
+    cell_id last; // its latest row, if that still has this id and its episode goes on
+    int64_t last_id;
+};
+
+// On a GPU: the cells of one group that the client writes to, in the order of their use.
+struct reserved {
+    cell_id *cells;
+    int64_t first, end;
+};
+
+struct row_writer {
+    struct lease lease;
+    struct link link;
+    struct replay *replay;
+    struct storage *block;
+    struct step_ring *ring;
+    struct ring_geometry geometry;
+    uint64_t read, written; // `written` as last seen
+    int64_t slot;           // of the entry at `read`
+    bool is_closed, is_broken;
+    int64_t environment_count;
+    struct environment *environments;
+    cell_id *frames; // of each environment's latest row, with a reference each
+    struct reserved *reserved;
+};
+
+static char *first_entry(const struct row_writer *writer) {
+    return writer->ring->entries + writer->slot * writer->geometry.entry_bytes;
+}
+
+// A client that has died may still be writing to cells on a GPU, but only while it has its ring.
+static void give_back_reserved(struct row_writer *writer) {
+    struct table *table = writer->replay->table;
+    int64_t count = 0;
+    for (int group = 0; group < table->packing.group_count; group++)
+        count += writer->reserved[group].end - writer->reserved[group].first;
+    struct pin *pin = count ? pin_new(count) : NULL;
+    for (int group = 0; group < table->packing.group_count; group++) {
+        struct reserved *reserved = &writer->reserved[group];
+        for (int64_t at = reserved->first; pin && at < reserved->end; at++)
+            pin->cells[pin->count++] = (struct pinned){(uint32_t)group, reserved->cells[at]};
+        free(reserved->cells);
+    }
+    table_unpin(table, pin, writer->block);
+}
+
+static void writer_free(struct row_writer *writer) {
+    struct table *table = writer->replay->table;
+    int frame_count = table->packing.frame_count;
+    for (int64_t at = 0; writer->frames && at < writer->environment_count * frame_count; at++)
+        table_unref(table, table_frame_group(table, (int)(at % frame_count)), writer->frames[at]);
+    if (writer->reserved) give_back_reserved(writer);
+    link_remove(&writer->link);
+    storage_unref(writer->block);
+    free(writer->environments);
+    free(writer->frames);
+    free(writer->reserved);
+    free(writer);
+}
+
+void writers_free(struct replay *replay) {
+    LIST_EACH(&replay->writers) writer_free(CONTAINER_OF(link, struct row_writer, link));
+}
+
+// Checks the codes, and counts the new cells of each group.
+static bool count_cells(const struct table *table, const frame_code *codes, const cell_id *before,
+                        int *counts) {
+    int frame_count = table->packing.frame_count;
+    for (int group = 0; group < table->packing.group_count; group++) counts[group] = !group;
+    for (int at = 0; at < frame_count; at++) {
+        int same = codes[at] - 1;
+        if (codes[at] == FRAME_NEW) counts[table_frame_group(table, at)]++;
+        else if (same >= frame_count + at || (same < frame_count && !before[same]) ||
+                 table_frame_group(table, same % frame_count) != table_frame_group(table, at))
+            return false;
+    }
+    return true;
+}
+
+// On the host, fills it from the entry's bytes.
+static cell_id new_cell(struct row_writer *writer, uint32_t group, const char *bytes) {
+    struct table *table = writer->replay->table;
+    if (writer->reserved) return writer->reserved[group].cells[writer->reserved[group].first++];
+    struct cells *cells = &table->groups[group];
+    cell_id cell = group ? cells_take(cells) : table_take_row(table);
+    memcpy(cells_data(cells, cell), bytes, (size_t)cells->width);
+    return cell;
+}
+
+static void take_frames(struct row_writer *writer, const frame_code *codes, cell_id *before,
+                        cell_id *frames) {
+    struct table *table = writer->replay->table;
+    int frame_count = table->packing.frame_count;
+    const char *bytes = first_entry(writer) + writer->geometry.frames;
+    for (int at = 0; at < frame_count; at++) {
+        uint32_t group = table_frame_group(table, at);
+        int same = codes[at] - 1;
+        if (codes[at] == FRAME_NEW) {
+            frames[at] = new_cell(writer, group, bytes);
+            bytes += table->groups[group].width;
+        } else {
+            frames[at] = same < frame_count ? before[same] : frames[same - frame_count];
+            table->groups[group].refs[frames[at]]++;
+        }
+        table->groups[group].refs[frames[at]]++; // the environment's
+    }
+    for (int at = 0; at < frame_count; at++) {
+        table_unref(table, table_frame_group(table, at), before[at]);
+        before[at] = frames[at];
+    }
+}
+
+// Gives TENSORD_E_FULL, having added nothing, if no cell can be had just now.
+static tensord_status take_row(struct row_writer *writer, const struct entry *entry) {
+    struct table *table = writer->replay->table;
+    const struct packing *packing = &table->packing;
+    const char *bytes = first_entry(writer);
+    cell_id *before = writer->frames + (int64_t)entry->environment * packing->frame_count;
+    frame_code codes[MAX_FRAMES];
+    int counts[MAX_FRAMES + 1];
+    memcpy(codes, bytes + writer->geometry.codes, (size_t)packing->frame_count * sizeof *codes);
+    if (!count_cells(table, codes, before, counts)) return TENSORD_E_PROTOCOL;
+    for (int group = 0; writer->reserved && group < packing->group_count; group++)
+        if (counts[group] > writer->reserved[group].end - writer->reserved[group].first)
+            return TENSORD_E_PROTOCOL;
+    if (table->length == table->settings.capacity) table_evict(table);
+    for (int group = 0; !writer->reserved && group < packing->group_count; group++)
+        if (table_make_room(table, group, counts[group])) return TENSORD_E_FULL;
+
+    cell_id row = new_cell(writer, 0, bytes + writer->geometry.row);
+    take_frames(writer, codes, before, table_frames(table, row));
+    memcpy(table->rewards + row * packing->reward_count, bytes + sizeof *entry,
+           (size_t)packing->reward_count * sizeof(double));
+    table->rows[row].is_terminal = entry->flags & ENTRY_TERMINAL;
+    struct environment *environment = &writer->environments[entry->environment];
+    bool goes_on = environment->last && table->rows[environment->last].id == environment->last_id;
+    table_insert(table, row, goes_on ? environment->last : 0, entry->priority);
+    *environment = (struct environment){row, table->rows[row].id};
+    writer->replay->credit += writer->replay->limits.samples_per_insert;
+    return TENSORD_OK;
+}
+
+// The client can write to the ring, so whatever steers the daemon is copied out and then checked.
+static tensord_status take_entry(struct row_writer *writer) {
+    struct entry entry;
+    memcpy(&entry, first_entry(writer), sizeof entry);
+    if (entry.environment >= writer->environment_count ||
+        (entry.priority != -1 && priority_check(entry.priority)))
+        return TENSORD_E_PROTOCOL;
+    if (entry.flags & ENTRY_ROW) TRY(take_row(writer, &entry));
+    struct reserved *rows = writer->reserved;
+    if (entry.flags & ENTRY_SKIPS && rows && rows->first < rows->end)
+        table_unref(writer->replay->table, 0, rows->cells[rows->first++]);
+    if (entry.flags & ENTRY_ENDS) {
+        writer->environments[entry.environment].last = 0;
+        writer->replay->has_episodes = true;
+    }
+    writer->read++;
+    if (++writer->slot == writer->geometry.capacity) writer->slot = 0;
+    return TENSORD_OK;
+}
+
+static int64_t first_time(const struct row_writer *writer) {
+    int64_t time = 0;
+    memcpy(&time, first_entry(writer), sizeof time);
+    return time;
+}
+
+// The writer whose next entry is the earliest, and the time up to which it stays that.
+static struct row_writer *earliest(struct replay *replay, int64_t *until) {
+    struct row_writer *found = NULL;
+    int64_t found_time = *until = INT64_MAX;
+    LIST_EACH(&replay->writers) {
+        struct row_writer *writer = CONTAINER_OF(link, struct row_writer, link);
+        if (writer->read == writer->written) continue;
+        int64_t time = first_time(writer);
+        if (!found || time < found_time) {
+            *until = found_time;
+            found = writer;
+            found_time = time;
+        } else if (time < *until) {
+            *until = time;
+        }
+    }
+    return found;
+}
+
+static void stop_reading(struct row_writer *writer) {
+    writer->is_broken = true;
+    writer->written = writer->read;
+}
+
+static bool look_at_rings(struct replay *replay) {
+    bool has_entries = false;
+    LIST_EACH(&replay->writers) {
+        struct row_writer *writer = CONTAINER_OF(link, struct row_writer, link);
+        if (!writer->is_broken && !writer->is_closed)
+            writer->written = writer->ring->positions.written;
+        if (writer->written - writer->read > (uint64_t)writer->geometry.capacity)
+            stop_reading(writer);
+        has_entries |= writer->written != writer->read;
+    }
+    return has_entries;
+}
+
+void writers_drain(struct replay *replay) {
+    if (!look_at_rings(replay)) return;
+    tensord_status status = TENSORD_OK;
+    int64_t until = 0;
+    bool has_taken = false;
+    for (struct row_writer *writer;
+         status != TENSORD_E_FULL && (writer = earliest(replay, &until));) {
+        do has_taken |= !(status = take_entry(writer));
+        while (!status && writer->read != writer->written && first_time(writer) <= until);
+        writer->ring->positions.read = writer->read;
+        if (status == TENSORD_E_PROTOCOL) stop_reading(writer);
+        if (writer->is_closed && writer->read == writer->written) writer_free(writer);
+    }
+    if (has_taken) replay_stir(replay);
+}
+
+bool writers_listen(struct replay *replay) {
+    LIST_EACH(&replay->writers) CONTAINER_OF(link, struct row_writer, link)->ring->wants_nudge = 1;
+    int64_t added = replay->table ? replay->table->next_id : 0;
+    writers_drain(replay);
+    return replay->table && replay->table->next_id != added;
+}
+
+void writers_set_limited(struct replay *replay) {
+    LIST_EACH(&replay->writers)
+        CONTAINER_OF(link, struct row_writer, link)->ring->is_limited =
+            replay->limits.samples_per_insert > 0;
+}
+
+// If some of its rows have found no room yet, the drain that takes them frees it.
+static void writer_end(struct lease *lease) {
+    struct row_writer *writer = (struct row_writer *)lease;
+    struct record *record = writer->replay->waiting.owner;
+    writers_drain(writer->replay);
+    writer->is_closed = true;
+    if (writer->read == writer->written) writer_free(writer);
+    record_unref(record);
+}
+
+tensord_status serve_writer(struct request *request) {
+    struct replay *replay = NULL;
+    void *held = NULL;
+    TRY(read_replay(request, &replay));
+    TRY(read_held(request, HOLD_BLOCK, &held));
+    uint64_t count = read_uint(&request->arguments);
+    TRY(arguments_end(request));
+    if (!replay->table) return FAIL(TENSORD_E_VALUE, "the buffer has not been sized");
+    const struct packing *packing = &replay->table->packing;
+    struct ring_geometry geometry = ring_geometry_of(packing, replay->on_gpu);
+    struct storage *block = held;
+    if (block->device || block->size < geometry.block_bytes || count - 1 >= MAX_ENVIRONMENTS)
+        return FAIL(TENSORD_E_VALUE, "a writer needs a ring of %s, and 1 to %d environments",
+                    BYTES(geometry.block_bytes), MAX_ENVIRONMENTS);
+    struct row_writer *writer = malloc(sizeof *writer);
+    if (!writer) return FAIL_NOMEM();
+    *writer = (struct row_writer){
+        {1, writer_end},
+        .replay = replay,
+        .block = storage_ref(block),
+        .ring = (struct step_ring *)block->data,
+        .geometry = geometry,
+        .environment_count = (int64_t)count,
+        .environments = calloc(count, sizeof(struct environment)),
+        .frames = calloc(count * (size_t)packing->frame_count + 1, sizeof(cell_id)),
+        .reserved =
+            replay->on_gpu ? calloc((size_t)packing->group_count, sizeof(struct reserved)) : NULL};
+    *writer->ring =
+        (struct step_ring){.wants_nudge = 1, .is_limited = replay->limits.samples_per_insert > 0};
+    link_append(&replay->writers, &writer->link);
+    record_ref(replay->waiting.owner);
+    bool is_whole = writer->environments && writer->frames && (writer->reserved || !replay->on_gpu);
+    if (is_whole) reply_hold(request, HOLD_LEASE, writer);
+    lease_unref(&writer->lease);
+    return is_whole ? TENSORD_OK : FAIL_NOMEM();
+}
+
+static tensord_status read_writer(struct request *request, struct row_writer **writer) {
+    struct lease *lease = NULL;
+    TRY(read_lease(request, writer_end, &lease));
+    *writer = (struct row_writer *)lease;
+    writers_drain((*writer)->replay);
+    if (!(*writer)->is_broken) return TENSORD_OK;
+    return FAIL(TENSORD_E_PROTOCOL, "the writer's ring held a malformed entry");
+}
+
+// One may cross with `leave`, so that its writer has ended.
+tensord_status serve_nudge(struct request *request) {
+    struct row_writer *writer = NULL;
+    read_writer(request, &writer);
+    return arguments_end(request);
+}
+
+// Writers are let in while a sampler waits, so that no sizes can make the two wait for each other.
+static bool has_run_ahead(const struct replay *replay) {
+    const tensord_replay_limits *limits = &replay->limits;
+    int64_t lead = limits->min_size / LEAD_SHARE_OF_MIN_SIZE;
+    lead = limits->lead ? limits->lead : lead > LEAD_ROWS ? lead : LEAD_ROWS;
+    return limits->samples_per_insert > 0 && replay->table->length >= limits->min_size &&
+           replay->credit >= (double)(limits->min_size + lead) * limits->samples_per_insert &&
+           replay->credit >= (double)replay->last_sample && !replay_waiting(replay, &sample_kind);
+}
+
+struct admission {
+    struct waiter waiter;
+    struct row_writer *writer;
+    bool heeds_limit;
+};
+
+static tensord_status attempt_admission(struct request *request, struct waiter *waiter) {
+    const struct admission *admission = (struct admission *)waiter;
+    struct row_writer *writer = admission->writer;
+    writers_drain(writer->replay);
+    if (admission->heeds_limit && has_run_ahead(writer->replay)) return STATUS_DEFER;
+    if (writer->read != writer->written && !link_is_alone(&request->server->tasks))
+        return STATUS_DEFER; // for a sample that has pinned every row
+    if (writer->read != writer->written)
+        return FAIL(TENSORD_E_FULL, "the store has no room for the frames of even one row");
+    write_nil(&request->writer);
+    return TENSORD_OK;
+}
+
+static void release_admission(struct waiter *waiter) {
+    lease_unref(&((struct admission *)waiter)->writer->lease);
+}
+
+const struct waiter_kind admission_kind = {sizeof(struct admission), attempt_admission,
+                                           release_admission};
+
+tensord_status serve_admit(struct request *request) {
+    struct admission admission = {{&admission_kind}};
+    TRY(read_writer(request, &admission.writer));
+    admission.heeds_limit = read_bool(&request->arguments);
+    TRY(arguments_end(request));
+    lease_ref(&admission.writer->lease);
+    return waiter_serve(request, &admission.writer->replay->waiting, &admission.waiter);
+}
+
+// Cells that an earlier write has left unused come first.
+static tensord_status reserve_cells(struct row_writer *writer, int group, int64_t count) {
+    struct table *table = writer->replay->table;
+    struct reserved *reserved = &writer->reserved[group];
+    int64_t kept = reserved->end - reserved->first;
+    if (kept >= count) return TENSORD_OK;
+    if (kept)
+        memmove(reserved->cells, reserved->cells + reserved->first, (size_t)kept * sizeof(cell_id));
+    *reserved = (struct reserved){reserved->cells, 0, kept};
+    TRY(array_resize(&reserved->cells, count, sizeof(cell_id)));
+    TRY(table_make_room(table, group, count - kept));
+    while (reserved->end < count)
+        reserved->cells[reserved->end++] =
+            group ? cells_take(&table->groups[group]) : table_take_row(table);
+    return TENSORD_OK;
+}
+
+tensord_status serve_cells(struct request *request) {
+    struct row_writer *writer = NULL;
+    int64_t counts[MAX_FRAMES + 1];
+    TRY(read_writer(request, &writer));
+    struct table *table = writer->replay->table;
+    int groups = read_ints(&request->arguments, MAX_FRAMES + 1, counts);
+    request->arguments.failed |= !writer->reserved || groups != table->packing.group_count;
+    TRY(arguments_end(request));
+    int64_t total = groups;
+    for (int group = 0; group < groups; total += counts[group++]) {
+        if (counts[group] < 0 || counts[group] > writer->geometry.capacity * MAX_FRAMES)
+            return FAIL(TENSORD_E_VALUE, "%" PRId64 " cells are more than a ring has",
+                        counts[group]);
+        TRY(reserve_cells(writer, group, counts[group]));
+    }
+    AUTO_PLAN struct plan plan = task_plan(request->server, INT64_MAX);
+    AUTO_NODE struct node *extras = NULL;
+    struct node *leaf = NULL;
+    TRY(extras_plan(&extras, "addresses", TENSORD_INT64, &(struct shape){1, {total}}, &plan,
+                    &leaf));
+    TRY(extras_plan_blocks(&extras, table, &plan));
+    TRY(task_place(request->server, &plan, NULL));
+    extras_write_starts(extras, table);
+    int64_t *next = (int64_t *)leaf->data;
+    for (int group = 0; group < groups; group++) {
+        const struct reserved *reserved = &writer->reserved[group];
+        *next++ = table_address(table, group, 0);
+        for (int64_t at = 0; at < counts[group]; at++)
+            *next++ = table_address(table, group, reserved->cells[reserved->first + at]);
+    }
+    write_tree(&request->writer, extras, &request->blocks);
+    return TENSORD_OK;
+}

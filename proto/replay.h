@@ -1,0 +1,57 @@
+// What the two ends of a replay buffer share: its settings, and the rings that rows arrive on.
+#pragma once
+
+#include "proto/codec.h"
+#include "shm/ring.h"
+#include "tensor/packing.h"
+
+enum { MAX_ENVIRONMENTS = 1 << 20 };
+
+void write_settings(struct writer *writer, const tensord_replay_settings *settings);
+tensord_status read_settings(struct reader *reader, tensord_replay_settings *settings);
+void write_limits(struct writer *writer, const tensord_replay_limits *limits);
+tensord_status read_limits(struct reader *reader, tensord_replay_limits *limits);
+// Two values: the model, and `[roles, group, depth]` for each of its leaves.
+void write_packing(struct writer *writer, const struct packing *packing, struct block_names *names);
+tensord_status read_packing(struct reader *reader, struct block_names *names,
+                            struct packing *packing);
+
+static inline tensord_status priority_check(double priority) {
+    if (priority >= 0 && priority <= 1e300) return TENSORD_OK;
+    return FAIL(TENSORD_E_VALUE, "a priority must be finite and not negative, not %g", priority);
+}
+
+// One writer's entries, in a block. Raising `written` commits them.
+struct step_ring {
+    struct ring_positions positions;             // counted in entries
+    alignas(CACHE_LINE) atomic_uint wants_nudge; // a sampler waits; cleared by whoever nudges
+    atomic_uint is_limited;                      // ask for `admit` before adding
+    alignas(CACHE_LINE) char entries[];
+};
+
+enum entry_flag {
+    ENTRY_ROW = 1,
+    ENTRY_ENDS = 2,     // the environment's episode is over
+    ENTRY_TERMINAL = 4, // and no reward would have followed
+    ENTRY_SKIPS = 8,    // on a GPU: its reserved cell has been written to in vain
+};
+
+// The rewards follow as doubles, then a frame_code for each frame, the row, and the new frames.
+struct entry {
+    int64_t time;    // on the monotonic clock, by which the daemon merges the rings
+    double priority; // negative for the default
+    uint32_t environment, flags;
+};
+
+// FRAME_NEW, or one more than a position among the frames of the environment's row before, followed
+// by those of this row.
+typedef uint16_t frame_code;
+enum { FRAME_NEW = 0 };
+
+struct ring_geometry {
+    int64_t codes, row, frames; // offsets in an entry
+    int64_t entry_bytes, capacity, block_bytes;
+};
+
+// On a GPU the writer uploads the row itself, so entries have no room for it.
+struct ring_geometry ring_geometry_of(const struct packing *packing, bool on_gpu);
