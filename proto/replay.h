@@ -33,7 +33,7 @@ enum entry_flag {
     ENTRY_ROW = 1,
     ENTRY_ENDS = 2,     // the environment's episode is over
     ENTRY_TERMINAL = 4, // and no reward would have followed
-    ENTRY_SKIPS = 8,    // on a GPU: its reserved cell has been written to in vain
+    ENTRY_SKIPS = 8,    // masked out; on a GPU it has used up a reserved cell
 };
 
 // The rewards follow as doubles, then a frame_code for each frame, the row, and the new frames.

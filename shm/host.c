@@ -7,6 +7,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -118,4 +119,9 @@ int64_t host_now(void) {
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);
     return now.tv_sec * INT64_C(1000000000) + now.tv_nsec;
+}
+
+void host_prefer_huge_pages(void *start, int64_t bytes) {
+    int64_t lead = (int64_t)((uintptr_t)start % (uintptr_t)host_page_size());
+    if (bytes >= 2 << 20) madvise((char *)start - lead, (size_t)(lead + bytes), MADV_HUGEPAGE);
 }

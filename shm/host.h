@@ -15,3 +15,5 @@ int64_t host_ram(void);
 int64_t host_page_size(void);
 // Nanoseconds on the monotonic clock.
 int64_t host_now(void);
+// Advice for a large array on the heap that is read at random, where small pages miss the TLB.
+void host_prefer_huge_pages(void *start, int64_t bytes);

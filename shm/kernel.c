@@ -123,6 +123,11 @@ static void copy_line(const struct line *line) {
 #undef WIDTHS_FROM
 }
 
+void kernel_copy(char *to, int64_t to_step, const char *from, int64_t from_step, int64_t count,
+                 int64_t width) {
+    copy_line(&(struct line){to, from, count, width, to_step, from_step});
+}
+
 static void convert_line(const struct job *job, struct line line) {
     tensord_dtype to = job->to.dtype;
     tensord_dtype from = job->from.dtype;

@@ -70,7 +70,7 @@ tensord_status leaf_from_layout(const struct layout *layout, struct node **leaf)
     TRY(leaf_new(base->dtype, layout->ndim, layout->shape, layout->strides, leaf));
     (*leaf)->flags = base->flags;
     (*leaf)->device = base->device;
-    (*leaf)->is_view = true;
+    (*leaf)->is_refillable = true;
     if (node_numel(*leaf))
         leaf_place(*leaf, base->storage, base->data + layout->offset * dtype_size(base->dtype));
     return TENSORD_OK;

@@ -39,7 +39,7 @@ struct node {
             tensord_dtype dtype;
             unsigned flags;
             int device;
-            bool is_view; // made of another leaf in this process, and so perhaps only a part of it
+            bool is_refillable;      // a view, or zeros to fill; a queue copies such a leaf
             struct storage *storage; // NULL if empty, not placed yet, or in the caller's memory
             char *data;
         };

@@ -246,6 +246,8 @@ def test_whole_private_results_are_passed_and_all_else_is_copied(store):
         (named.clone(), True),
         (next(iter(store.loader("data", 2))), True),
         (named.clone()[:2], False),
+        (named.clone()[:], False),
+        (store.zeros(named[0], [8]).fill_("x", 1), False),
         (sent, False),
         (named[:2], False),
         (named, False),

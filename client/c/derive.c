@@ -35,7 +35,7 @@ tensord_status index_ready(tensord_store *store, const struct index *index) {
 static tensord_status mark_view(struct node *leaf, void *context) {
     struct call *call = context;
     const struct held_block *block = block_in(call->store, leaf->storage);
-    leaf->is_view = block && !call_grant(call, block->hold_id);
+    leaf->is_refillable = block && !call_grant(call, block->hold_id);
     return TENSORD_OK;
 }
 
@@ -103,7 +103,9 @@ static tensord_status view_value(tensord_value *source, const struct snapshot *s
     if (is_lazy(lazy) && member < 0) member += lazy->count;
     if (is_lazy(lazy) && member >= 0 && member < lazy->count && lazy->children[member] == view)
         return value_new_nested(source, snapshot->stamp, NULL, (int)member, node_ref(view), value);
-    return value_new(source->store, node_ref(view), value);
+    struct node *own = view == lazy ? NULL : node_ref(view);
+    if (!own) TRY(tree_flagged(view, 0, &own)); // so that even a view of everything is known as one
+    return value_new(source->store, own, value);
 }
 
 static int64_t member_meant(const struct index *index) {

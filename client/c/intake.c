@@ -25,7 +25,7 @@ static bool may_share(const struct intaker *intaker, struct node *leaf) {
     if (intaker->how <= INTAKE_OWN && leaf->flags & TENSORD_READONLY) return false;
     if (intaker->how != INTAKE_PASS) return true;
     pthread_mutex_lock(&intaker->store->lock);
-    bool passes = !leaf->is_view && blocks_are_private(intaker->store, leaf);
+    bool passes = !leaf->is_refillable && blocks_are_private(intaker->store, leaf);
     pthread_mutex_unlock(&intaker->store->lock);
     return passes;
 }

@@ -23,6 +23,12 @@ static tensord_status zeros_like(struct node *leaf, void *context, struct node *
     return TENSORD_OK;
 }
 
+static tensord_status mark_refillable(struct node *leaf, void *context) {
+    (void)context;
+    leaf->is_refillable = true;
+    return TENSORD_OK;
+}
+
 tensord_status tensord_zeros(tensord_store *store, tensord_value *like, int ndim,
                              const int64_t *batch_size, int device, tensord_value **zeros) {
     AUTO_SNAPSHOT struct snapshot row = {0};
@@ -34,6 +40,7 @@ tensord_status tensord_zeros(tensord_store *store, tensord_value *like, int ndim
     struct shape shape = shape_from(ndim, batch_size);
     TRY(tree_expand(zero_row, 0, &shape, &rows));
     TRY(intake_tree_to(store, INTAKE_COPY, device, &rows));
+    tree_visit(rows, mark_refillable, NULL);
     return value_new(store, node_take(&rows), zeros);
 }
 

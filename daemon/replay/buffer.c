@@ -283,24 +283,21 @@ tensord_status serve_prioritize(struct request *request) {
     TRY(arguments_end(request));
     struct table *table = replay->table;
     int64_t count = (int64_t)(ids.length / sizeof(int64_t));
-    AUTO_FREE double *priorities = malloc(values.length + (size_t)count * sizeof(cell_id) + 1);
+    AUTO_FREE double *priorities = malloc(2 * values.length + (size_t)count * sizeof(cell_id) + 1);
     if (!priorities) return FAIL_NOMEM();
-    cell_id *rows = mempcpy(priorities, values.bytes, values.length);
-    int64_t stale = 0;
-    for (int64_t at = 0, id = 0; at < count; at++) {
-        memcpy(&id, ids.bytes + at * (int64_t)sizeof id, sizeof id);
+    int64_t *numbers = mempcpy(priorities, values.bytes, values.length);
+    cell_id *rows = mempcpy(numbers, ids.bytes, ids.length);
+    for (int64_t at = 0; at < count; at++) {
+        int64_t id = numbers[at];
         TRY(priority_check(priorities[at]));
         if (id < -1 || id >= (table ? table->next_id : 0))
             return FAIL(TENSORD_E_INDEX, "no row has ever had the id %" PRId64, id);
-        rows[at] = id < 0 ? 0 : table->buckets[id & table->bucket_mask];
-        if (rows[at]) __builtin_prefetch(&table->rows[rows[at]], 1);
     }
-    for (int64_t at = 0, id = 0; at < count; at++) {
-        memcpy(&id, ids.bytes + at * (int64_t)sizeof id, sizeof id);
-        if (id >= 0) stale += !(rows[at] = table_find(table, id));
+    if (table) {
+        table_find_all(table, count, numbers, rows);
+        priorities_update(table, count, rows, priorities);
     }
-    if (table) priorities_update(table, count, rows, priorities);
-    replay->stale_updates += stale;
+    for (int64_t at = 0; at < count; at++) replay->stale_updates += numbers[at] >= 0 && !rows[at];
     write_nil(&request->writer);
     return TENSORD_OK;
 }

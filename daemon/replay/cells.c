@@ -2,6 +2,8 @@
 
 #include <string.h>
 
+#include "shm/host.h"
+
 // Spare cells take the rows that arrive while a sample still reads those they replace, and the
 // extra frames at the start of each episode. More come in steps that do not hold up the loop.
 enum { SPARE_SHARE = 64, STEP_BYTES = 32 << 20, SMALLEST_STEP_BYTES = 64 << 10 };
@@ -25,6 +27,7 @@ tensord_status array_resize(void *array, int64_t count, size_t size) {
     void *resized = reallocarray(*(void **)array, (size_t)count + 1, size ? size : 1);
     if (!resized) return FAIL_NOMEM();
     *(void **)array = resized;
+    host_prefer_huge_pages(resized, count * (int64_t)size);
     return TENSORD_OK;
 }
 

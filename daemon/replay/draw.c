@@ -2,7 +2,10 @@
 
 #include <inttypes.h>
 
+#include "shm/ring.h"
 #include "tensor/random.h"
+
+enum { SMALL_CELL = 512 };
 
 static bool draws_distinct(const struct table *table) {
     return table->settings.sampler >= TENSORD_SAMPLE_WITHOUT_REPLACEMENT;
@@ -66,13 +69,23 @@ static void record_row(struct drawing *drawing, int64_t at, cell_id row) {
     }
 }
 
+// The copy goes leaf by leaf, and would otherwise wait for each part of a small cell in turn.
+static void prefetch_cell(const struct table *table, cell_id row) {
+    const struct cells *cells = &table->groups[0];
+    if (table->memory.device || cells->width > SMALL_CELL) return;
+    const char *data = cells_data(cells, row);
+    for (int64_t at = 0; at < cells->width; at += CACHE_LINE) __builtin_prefetch(data + at);
+    __builtin_prefetch(data + cells->width - 1);
+}
+
 // Step by step across the windows, so that the cache misses of following their links overlap.
 void draw_record(struct drawing *drawing, int64_t first, int64_t count, int64_t *rows) {
     for (int64_t at = 0; at < count; at++) {
         __builtin_prefetch(&drawing->table->rows[rows[at]]);
-        if (drawing->rarities)
-            drawing->rarities[first + at] = lottery_rarity(drawing->lottery, (cell_id)rows[at]);
+        prefetch_cell(drawing->table, (cell_id)rows[at]);
     }
+    for (int64_t at = 0; at < count && drawing->rarities; at++)
+        drawing->rarities[first + at] = lottery_rarity(drawing->lottery, (cell_id)rows[at]);
     for (int64_t step = 0; step < drawing->length; step++)
         for (int64_t at = 0; at < count; at++) {
             record_row(drawing, (first + at) * drawing->length + step, (cell_id)rows[at]);
@@ -110,9 +123,12 @@ static void choose(struct drawing *drawing, int64_t count, int64_t *rows) {
     } else if (table->settings.sampler == TENSORD_SAMPLE_OLDEST) {
         for (int64_t at = 0; at < count; at++)
             rows[at] = at ? table->rows[rows[at - 1]].newer : table->oldest;
-    } else {
-        for (int64_t at = 0; at < count; at++)
-            rows[at] = table->live[random_place(drawing, table->length)];
+    } else { // in two loops, so that many cache misses are under way at once
+        for (int64_t at = 0; at < count; at++) {
+            rows[at] = random_place(drawing, table->length);
+            __builtin_prefetch(&table->live[rows[at]]);
+        }
+        for (int64_t at = 0; at < count; at++) rows[at] = table->live[rows[at]];
     }
 }
 

@@ -2,6 +2,8 @@
 
 #include <math.h>
 
+#include "shm/host.h"
+
 // A weight is kept within these, so that neither a sum nor a reciprocal overflows. The smallest
 // also gives rows with no priority at all an equal chance when there are no others.
 #define SMALLEST_WEIGHT 1e-290
@@ -23,10 +25,17 @@ tensord_status priorities_open(struct table *table) {
     return array_resize(&table->heap, table->settings.capacity, sizeof *table->heap);
 }
 
+static tensord_status grow(struct pyramid *pyramid, int64_t count, bool sums) {
+    TRY(pyramid_grow(pyramid, count, sums));
+    host_prefer_huge_pages(pyramid->levels[0],
+                           (char *)pyramid->levels[pyramid->top] - (char *)pyramid->levels[0]);
+    return TENSORD_OK;
+}
+
 static tensord_status lottery_fit(const struct table *table, struct lottery *lottery,
                                   int64_t count) {
-    TRY(pyramid_grow(&lottery->weights, count, true));
-    return is_prioritized(table) ? pyramid_grow(&lottery->rarest, count, false) : TENSORD_OK;
+    TRY(grow(&lottery->weights, count, true));
+    return is_prioritized(table) ? grow(&lottery->rarest, count, false) : TENSORD_OK;
 }
 
 static void lottery_clear(struct lottery *lottery) {
@@ -36,7 +45,7 @@ static void lottery_clear(struct lottery *lottery) {
 }
 
 tensord_status priorities_fit(struct table *table, int64_t count) {
-    if (has_priorities(table)) TRY(pyramid_grow(&table->priorities, count, false));
+    if (has_priorities(table)) TRY(grow(&table->priorities, count, false));
     for (int at = 0; at < LOTTERIES; at++)
         if (table->lotteries[at].length) TRY(lottery_fit(table, &table->lotteries[at], count));
     return TENSORD_OK;

@@ -47,6 +47,8 @@ tensord_status table_allocate(struct table *table, struct pool *pool, struct run
     table->live = calloc((size_t)capacity, sizeof(cell_id));
     table->buckets = calloc((size_t)table->bucket_mask + 1, sizeof(cell_id));
     if (!table->groups || !table->live || !table->buckets) return FAIL_NOMEM();
+    host_prefer_huge_pages(table->live, capacity * (int64_t)sizeof(cell_id));
+    host_prefer_huge_pages(table->buckets, table->bucket_mask * (int64_t)sizeof(cell_id));
     TRY(priorities_open(table));
     for (int group = packing->group_count - 1; group >= 0; group--) { // frames are the largest
         cells_init(&table->groups[group], packing->widths[group],
@@ -156,6 +158,15 @@ cell_id table_find(const struct table *table, int64_t id) {
     cell_id cell = table->buckets[id & table->bucket_mask];
     while (cell && table->rows[cell].id != id) cell = table->rows[cell].same_bucket;
     return cell;
+}
+
+// In passes, so that many cache misses are under way at once.
+void table_find_all(const struct table *table, int64_t count, const int64_t *ids, cell_id *rows) {
+    for (int64_t at = 0; at < count; at++)
+        __builtin_prefetch(&table->buckets[ids[at] & table->bucket_mask]);
+    for (int64_t at = 0; at < count; at++)
+        __builtin_prefetch(&table->rows[table->buckets[ids[at] & table->bucket_mask]]);
+    for (int64_t at = 0; at < count; at++) rows[at] = table_find(table, ids[at]);
 }
 
 struct pin *pin_new(int64_t most) {

@@ -98,6 +98,7 @@ void table_insert(struct table *table, cell_id row, cell_id previous, double pri
 void table_remove(struct table *table, cell_id row);
 // 0 unless it is live.
 cell_id table_find(const struct table *table, int64_t id);
+void table_find_all(const struct table *table, int64_t count, const int64_t *ids, cell_id *rows);
 void table_swap_places(struct table *table, int64_t a, int64_t b);
 
 // Empty, with room for `most` cells; or NULL.

@@ -11,6 +11,9 @@
 // How far writers may run ahead under samples_per_insert, unless `lead` says.
 enum { LEAD_ROWS = 256, LEAD_SHARE_OF_MIN_SIZE = 10 };
 
+// The bytes of a ring are in another CPU's cache.
+enum { PREFETCH_AHEAD = 2048 };
+
 struct environment {
     cell_id last; // its latest row, if that still has this id and its episode goes on
     int64_t last_id;
@@ -156,6 +159,9 @@ static tensord_status take_row(struct row_writer *writer, const struct entry *en
 
 // The client can write to the ring, so whatever steers the daemon is copied out and then checked.
 static tensord_status take_entry(struct row_writer *writer) {
+    const char *coming = first_entry(writer) + PREFETCH_AHEAD;
+    for (int64_t at = 0; at < writer->geometry.entry_bytes && at < PREFETCH_AHEAD; at += CACHE_LINE)
+        __builtin_prefetch(coming + at);
     struct entry entry;
     memcpy(&entry, first_entry(writer), sizeof entry);
     if (entry.environment >= writer->environment_count ||
@@ -224,8 +230,10 @@ void writers_drain(struct replay *replay) {
     bool has_taken = false;
     for (struct row_writer *writer;
          status != TENSORD_E_FULL && (writer = earliest(replay, &until));) {
+        int64_t most = writer->geometry.capacity / 4; // before the client hears of the room
         do has_taken |= !(status = take_entry(writer));
-        while (!status && writer->read != writer->written && first_time(writer) <= until);
+        while (--most > 0 && !status && writer->read != writer->written &&
+               first_time(writer) <= until);
         writer->ring->positions.read = writer->read;
         if (status == TENSORD_E_PROTOCOL) stop_reading(writer);
         if (writer->is_closed && writer->read == writer->written) writer_free(writer);

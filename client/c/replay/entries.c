@@ -4,7 +4,7 @@
 #include "client/c/rows.h"
 #include "shm/convert.h"
 
-enum { FLAG_ROLES = ROLE_DONE | ROLE_TERMINATED | ROLE_TRUNCATED };
+enum { FLAG_ROLES = ROLE_DONE | ROLE_TERMINATED | ROLE_TRUNCATED, ROLE_SHIFT = 8 };
 
 tensord_status packer_init(struct packer *packer, const struct packing *packing, bool on_gpu,
                            int64_t environments) {
@@ -126,26 +126,54 @@ static void pack_frames(struct packer *packer, int64_t row, struct entry *entry)
     packer->has_latest[entry->environment] = true;
 }
 
-void packer_pack(struct packer *packer, int64_t row, struct entry *entry) {
+static void pack_field(const struct packer *packer, int position, int64_t first, int64_t count,
+                       char *entries) {
+    const struct field *field = &packer->packing->fields[position];
+    const struct column *column = &packer->columns[position];
+    const char *values = column->data + first * column->step;
+    int64_t step = packer->geometry.entry_bytes;
+    char *to = entries + packer->geometry.row + field->offset;
+    tensord_dtype dtype = field->model->dtype;
+    if (column->dtype == dtype) kernel_copy(to, step, values, column->step, count, field->bytes);
+    else if (column->length == 1)
+        convert(dtype, to, step, column->dtype, values, column->step, count);
+    else
+        for (int64_t at = 0; at < count; at++)
+            convert(dtype, to + at * step, dtype_size(dtype), column->dtype,
+                    values + at * column->step, dtype_size(column->dtype), column->length);
+}
+
+// Gathers in each entry's flags, above its own, the roles of the fields that are set.
+static void note_field(const struct packer *packer, int position, int64_t first, int64_t count,
+                       char *entries) {
+    const struct field *field = &packer->packing->fields[position];
+    const struct column *column = &packer->columns[position];
+    for (int64_t at = 0; at < count; at++) {
+        struct entry *entry = (struct entry *)(entries + at * packer->geometry.entry_bytes);
+        const char *values = column->data + (first + at) * column->step;
+        if (field->roles & ROLE_REWARD)
+            note_rewards(column, values, field->model->dtype, (double *)(entry + 1));
+        else entry->flags |= any_is_set(column, values) * field->roles << ROLE_SHIFT;
+    }
+}
+
+void packer_pack(struct packer *packer, int64_t first, int64_t count, char *entries) {
     const struct packing *packing = packer->packing;
-    char *cell = (char *)entry + packer->geometry.row;
-    unsigned set = 0;
     for (int at = 0; at < packing->field_count; at++) {
         const struct field *field = &packing->fields[at];
-        const struct column *column = &packer->columns[at];
-        if (!column->step) continue;
-        const char *values = column->data + row * column->step;
-        tensord_dtype dtype = field->model->dtype;
-        if (field->roles & FLAG_ROLES && any_is_set(column, values)) set |= field->roles;
-        if (field->roles & ROLE_REWARD) note_rewards(column, values, dtype, (double *)(entry + 1));
-        if (packer->on_gpu || field->depth) continue;
-        if (column->dtype == dtype) memcpy(cell + field->offset, values, (size_t)field->bytes);
-        else
-            convert(dtype, cell + field->offset, dtype_size(dtype), column->dtype, values,
-                    dtype_size(column->dtype), column->length);
+        if (!field->bytes) continue;
+        if (!packer->on_gpu && !field->depth) pack_field(packer, at, first, count, entries);
+        if (field->roles & (FLAG_ROLES | ROLE_REWARD))
+            note_field(packer, at, first, count, entries);
     }
-    bool is_terminal = packing->has_terminated ? set & ROLE_TERMINATED : !(set & ROLE_TRUNCATED);
-    entry->flags =
-        ENTRY_ROW | (set & ROLE_DONE ? ENTRY_ENDS | (is_terminal ? ENTRY_TERMINAL : 0) : 0);
-    if (packing->frame_count) pack_frames(packer, row, entry);
+    for (int64_t at = 0; at < count; at++) {
+        struct entry *entry = (struct entry *)(entries + at * packer->geometry.entry_bytes);
+        unsigned set = entry->flags >> ROLE_SHIFT;
+        entry->flags -= set << ROLE_SHIFT;
+        if (!(entry->flags & ENTRY_ROW)) continue;
+        bool is_terminal =
+            packing->has_terminated ? set & ROLE_TERMINATED : !(set & ROLE_TRUNCATED);
+        if (set & ROLE_DONE) entry->flags |= ENTRY_ENDS | (is_terminal ? ENTRY_TERMINAL : 0);
+        if (packing->frame_count) pack_frames(packer, first + at, entry);
+    }
 }

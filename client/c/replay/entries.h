@@ -31,5 +31,6 @@ void packer_free(struct packer *packer);
 // Sets the columns, from leaves that have been checked. Copies of them go in the arena.
 tensord_status packer_read(struct packer *packer, tensord_store *store, const tensord_array *leaves,
                            struct arena *arena);
-// Fills in all of the entry but the first three members of its head.
-void packer_pack(struct packer *packer, int64_t row, struct entry *entry);
+// Fills in consecutive entries from the rows from `first` on. Their heads must have been set, with
+// ENTRY_ROW in those that are wanted.
+void packer_pack(struct packer *packer, int64_t first, int64_t count, char *entries);

@@ -7,6 +7,9 @@
 #include "client/c/wait.h"
 #include "shm/host.h"
 
+// A ring is filled a piece at a time, and the daemon told of each, so that the two work at once.
+enum { PIECES = 4, POLL_NANOSECONDS = 50000 };
+
 tensord_status tensord_writer_open(tensord_replay *replay, int64_t environments,
                                    tensord_writer **writer) {
     if (environments < 0 || environments > MAX_ENVIRONMENTS)
@@ -97,26 +100,43 @@ static tensord_status get_ready(tensord_writer *writer) {
     return status;
 }
 
-// Gives how many of `wanted` entries to fill now. Half a ring lets the daemon work meanwhile.
+static int64_t piece_of(const tensord_writer *writer) {
+    return (writer->packer.geometry.capacity + PIECES - 1) / PIECES;
+}
+
+static bool has_room(const tensord_writer *writer, int64_t count) {
+    return writer->written - writer->read + (uint64_t)count <=
+           (uint64_t)writer->packer.geometry.capacity;
+}
+
+// Gives how many of `wanted` entries to fill now, which lie one after the other.
 static tensord_status await_room(tensord_writer *writer, int64_t wanted, int64_t *count) {
-    int64_t capacity = writer->packer.geometry.capacity;
-    *count = wanted < capacity / 2 ? wanted : capacity / 2;
-    if (*count > writer->replay->settings.capacity) *count = writer->replay->settings.capacity;
-    if (writer->written - writer->read + (uint64_t)*count <= (uint64_t)capacity) return TENSORD_OK;
-    writer->read = writer->ring->positions.read;
-    if (writer->written - writer->read + (uint64_t)*count <= (uint64_t)capacity) return TENSORD_OK;
-    TRY(admit(writer->replay->store, writer->lease->id, false));
+    int64_t bounds[] = {piece_of(writer), writer->packer.geometry.capacity - writer->slot,
+                        writer->replay->settings.capacity};
+    *count = wanted;
+    for (int at = 0; at < 3; at++)
+        if (*count > bounds[at]) *count = bounds[at];
+    if (has_room(writer, *count)) return TENSORD_OK;
+    // A daemon that is at work is about to make room. Asking would wait until it had run dry.
+    tensord_store *store = writer->replay->store;
+    int64_t end = host_now() + POLL_NANOSECONDS;
+    do {
+        writer->read = writer->ring->positions.read;
+        if (has_room(writer, *count)) return TENSORD_OK;
+        cpu_relax();
+    } while (channel_is_worth_polling(&store->channel) && host_now() < end);
+    TRY(admit(store, writer->lease->id, false));
     writer->read = writer->written;
     return TENSORD_OK;
 }
 
 static void commit(tensord_writer *writer, int64_t count) {
     struct step_ring *ring = writer->ring;
-    int64_t capacity = writer->packer.geometry.capacity;
-    writer->slot += count - (writer->slot + count >= capacity ? capacity : 0);
+    writer->slot += count;
+    if (writer->slot == writer->packer.geometry.capacity) writer->slot = 0;
     ring->positions.written = writer->written += (uint64_t)count;
     bool is_awaited = ring->wants_nudge && atomic_exchange(&ring->wants_nudge, 0);
-    if (!is_awaited && writer->written - writer->nudged < (uint64_t)capacity / 2) return;
+    if (!is_awaited && writer->written - writer->nudged < (uint64_t)piece_of(writer)) return;
     writer->nudged = writer->written;
     tensord_store *store = writer->replay->store;
     pthread_mutex_lock(&store->lock);
@@ -139,22 +159,20 @@ static void steps_free(struct steps *steps) {
     arena_free(&steps->arena);
 }
 
-// Returns how many entries they have made.
-static int64_t fill_entries(tensord_writer *writer, const struct steps *steps, int64_t first,
-                            int64_t count) {
+static void fill_entries(tensord_writer *writer, const struct steps *steps, int64_t first,
+                         int64_t count) {
     int64_t time = host_now();
-    int64_t filled = 0;
     uint32_t environment = first ? (uint32_t)(first % writer->environments) : 0;
+    uint32_t wanted = steps->leaves ? ENTRY_ROW : ENTRY_ENDS;
+    uint32_t unwanted = steps->leaves ? ENTRY_SKIPS : 0;
     for (int64_t row = first; row < first + count; row++) {
-        struct entry *entry = writer_entry(writer, filled);
         bool is_wanted = !steps->mask || steps->mask[row];
-        *entry = (struct entry){time, steps->priorities && is_wanted ? steps->priorities[row] : -1,
-                                environment, is_wanted ? ENTRY_ENDS : ENTRY_SKIPS};
-        if (is_wanted && steps->leaves) packer_pack(&writer->packer, row, entry);
-        filled += is_wanted || (writer->packer.on_gpu && steps->leaves);
+        *writer_entry(writer, row - first) =
+            (struct entry){time, steps->priorities && is_wanted ? steps->priorities[row] : -1,
+                           environment, is_wanted ? wanted : unwanted};
         if (++environment == writer->environments) environment = 0;
     }
-    return filled;
+    if (steps->leaves) packer_pack(&writer->packer, first, count, (char *)writer_entry(writer, 0));
 }
 
 static tensord_status write_steps(tensord_writer *writer, struct steps *steps) {
@@ -166,7 +184,7 @@ static tensord_status write_steps(tensord_writer *writer, struct steps *steps) {
         TRY(await_room(writer, rows - first, &count));
         bool pauses = count * packer->geometry.entry_bytes >= QUICK_COST;
         void *paused = pauses ? runtime_pause() : NULL;
-        int64_t filled = fill_entries(writer, steps, first, count);
+        fill_entries(writer, steps, first, count);
         if (pauses) runtime_resume(paused);
         tensord_status status =
             packer->on_gpu && steps->leaves
@@ -176,7 +194,7 @@ static tensord_status write_steps(tensord_writer *writer, struct steps *steps) {
             memset(packer->has_latest, 0, (size_t)writer->environments * sizeof(bool));
             return status;
         }
-        commit(writer, filled);
+        commit(writer, count);
     }
     return TENSORD_OK;
 }

@@ -20,10 +20,8 @@ struct tensord_writer {
 };
 
 static inline struct entry *writer_entry(const tensord_writer *writer, int64_t ahead) {
-    const struct ring_geometry *geometry = &writer->packer.geometry;
-    int64_t slot = writer->slot + ahead;
-    if (slot >= geometry->capacity) slot -= geometry->capacity;
-    return (struct entry *)(writer->ring->entries + slot * geometry->entry_bytes);
+    return (struct entry *)(writer->ring->entries +
+                            (writer->slot + ahead) * writer->packer.geometry.entry_bytes);
 }
 
 // On a GPU: has cells reserved for the next `count` entries, which are for the rows from `first`
