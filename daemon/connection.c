@@ -95,11 +95,13 @@ static void serve_active(uv_idle_t *idle) {
     if (link_is_alone(&server->active)) uv_idle_stop(idle);
 }
 
+void connections_poll(struct server *server) { uv_idle_start(&server->polling, serve_active); }
+
 void connection_stir(struct connection *connection) {
     struct server *server = connection->server;
     connection->last_active = host_now();
     if (link_is_alone(&connection->active)) link_append(&server->active, &connection->active);
-    uv_idle_start(&server->polling, serve_active);
+    connections_poll(server);
 }
 
 static bool read_socket(struct connection *connection) {

@@ -33,6 +33,8 @@ tensord_status connection_fork(struct connection *parent);
 
 // Has the loop look at it: there are replies to send, or it may be read from again.
 void connection_stir(struct connection *connection);
+// Keeps the loop from sleeping in this turn.
+void connections_poll(struct server *server);
 // Tells the client the last error and stops serving it.
 void connection_dismiss(struct connection *connection, tensord_status status);
 

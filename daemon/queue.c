@@ -88,6 +88,11 @@ static struct queue *queue_of(const struct record *record) {
 
 static void stir(struct queue *queue) { waitlist_stir(queue->server, &queue->waiting); }
 
+static void stir_after_item(struct queue *queue, bool ends_burst) {
+    waitlist_stir_soon(queue->server, &queue->waiting);
+    if (ends_burst) stir(queue);
+}
+
 static tensord_status check_option(const char *name, const char *option, int64_t given,
                                    int64_t actual) {
     if (!given || given == actual) return TENSORD_OK;
@@ -186,7 +191,7 @@ static tensord_status attempt_push(struct request *request, struct waiter *waite
         struct consumer *subscriber = CONTAINER_OF(link, struct consumer, link);
         if (!subscriber->next) subscriber->next = item;
     }
-    stir(queue);
+    stir_after_item(queue, queue->length == queue->maxsize);
     write_nil(&request->writer);
     return TENSORD_OK;
 }
@@ -291,7 +296,7 @@ static tensord_status attempt_pop(struct request *request, struct waiter *waiter
     reply_tree(request, item->tree);
     if (request->writer.status) return TENSORD_OK; // the reply fails, and the item stays
     consumer->next = pass_item(queue, item);
-    stir(queue);
+    stir_after_item(queue, !consumer->next);
     return TENSORD_OK;
 }
 

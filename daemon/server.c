@@ -54,6 +54,7 @@ static void stop_on_signal(uv_signal_t *signal, int number) {
 static void keep_up(uv_prepare_t *upkeep) {
     struct server *server = upkeep->loop->data;
     waiters_wake(server);
+    if (!link_is_alone(&server->stirred)) connections_poll(server);
     if (!uv_is_active((uv_handle_t *)&server->trimming) && any_pool(server, pool_has_idle_memory))
         uv_timer_start(&server->trimming, end_period, TRIM_PERIOD_MS, 0);
     if (server->options.lifetime != RUN_WHILE_USED) return;

@@ -1,10 +1,13 @@
 #include "daemon/waiters.h"
 
 #include "daemon/request.h"
+#include "shm/host.h"
 
 enum { MAX_WAITERS = 4096 }; // of one connection
 // Trying again can stir a list anew for as long as rows keep arriving.
 enum { RETRIES_PER_TURN = 64 };
+// A burst of changes has no longer gap than this, and is waited out for no longer.
+enum { GAP_NANOSECONDS = 60000, BURST_NANOSECONDS = 300000 };
 
 static tensord_status enlist(struct request *request, struct waitlist *list,
                              const struct waiter *given) {
@@ -19,6 +22,7 @@ static tensord_status enlist(struct request *request, struct waitlist *list,
     link_append(&list->waiters, &waiter->link);
     link_append(&connection->waiters, &waiter->own);
     connection->waiter_count++;
+    channel_set_deferring(&connection->channel, true);
     return STATUS_DEFER;
 }
 
@@ -30,7 +34,7 @@ tensord_status waiter_serve(struct request *request, struct waitlist *list, stru
 }
 
 static void stop_waiting(struct waiter *waiter) {
-    waiter->connection->waiter_count--;
+    channel_set_deferring(&waiter->connection->channel, --waiter->connection->waiter_count);
     link_remove(&waiter->link);
     link_remove(&waiter->own);
     if (waiter->kind->release) waiter->kind->release(waiter);
@@ -38,9 +42,21 @@ static void stop_waiting(struct waiter *waiter) {
 }
 
 void waitlist_stir(struct server *server, struct waitlist *list) {
+    list->due = list->latest = 0;
     if (link_is_alone(&list->waiters) || !link_is_alone(&list->stirred)) return;
     link_append(&server->stirred, &list->stirred);
     if (list->owner) record_ref(list->owner);
+}
+
+void waitlist_stir_soon(struct server *server, struct waitlist *list) {
+    int64_t now = host_now();
+    int64_t latest = link_is_alone(&list->stirred) ? now + BURST_NANOSECONDS : list->latest;
+    bool is_burst = now - list->last_change < GAP_NANOSECONDS;
+    list->last_change = now;
+    waitlist_stir(server, list);
+    if (!is_burst) return;
+    list->latest = latest;
+    list->due = now + GAP_NANOSECONDS < latest ? now + GAP_NANOSECONDS : latest;
 }
 
 static void retry(struct waitlist *list) {
@@ -60,15 +76,18 @@ static void retry(struct waitlist *list) {
 void waiters_wake(struct server *server) {
     if (server->catalog.changed) waitlist_stir(server, &server->name_waiters);
     server->catalog.changed = false;
-    for (int retries = 0; !link_is_alone(&server->stirred); retries++) {
-        if (retries == RETRIES_PER_TURN && server->connection_count) {
-            uv_async_send(&server->chore_finished); // so that the loop comes round again
-            return;
-        }
-        struct waitlist *list = CONTAINER_OF(server->stirred.next, struct waitlist, stirred);
+    int retries = 0;
+    for (struct link *link = server->stirred.next; link != &server->stirred;) {
+        struct waitlist *list = CONTAINER_OF(link, struct waitlist, stirred);
+        link = link->next;
+        if (server->connection_count &&
+            (retries >= RETRIES_PER_TURN || (list->due && host_now() < list->due)))
+            continue;
         link_remove(&list->stirred);
         retry(list);
         record_unref(list->owner);
+        retries++;
+        link = server->stirred.next;
     }
 }
 

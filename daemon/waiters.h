@@ -27,18 +27,24 @@ struct waitlist {
     struct link waiters; // in order of arrival
     struct link stirred;
     struct record *owner; // what the list is part of, or NULL
+    int64_t due, latest;  // when its waiters are to try again, and how far that may be put off
+    int64_t last_change;
 };
 
 static inline void waitlist_init(struct waitlist *list, struct record *owner) {
+    *list = (struct waitlist){.owner = owner};
     link_init(&list->waiters);
     link_init(&list->stirred);
-    list->owner = owner;
 }
 
 // Answers now, or else waits as a copy of `waiter`. Takes over what it refers to either way.
 tensord_status waiter_serve(struct request *request, struct waitlist *list, struct waiter *waiter);
 // Has its waiters try again, once the reply that is being written has ended.
 void waitlist_stir(struct server *server, struct waitlist *list);
+// Likewise, but while changes come in a burst, only at its end. Waking a process costs more than
+// passing it a small item, so it should find several.
+void waitlist_stir_soon(struct server *server, struct waitlist *list);
+// It may leave some lists stirred, and then the loop must not sleep.
 void waiters_wake(struct server *server);
 // Ends a connection's waits: the call `id`, or with 0 all of them.
 void waiters_cancel(struct connection *connection, uint64_t id);

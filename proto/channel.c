@@ -16,6 +16,7 @@ struct lane_end {
     alignas(CACHE_LINE) atomic_uint wants_bytes; // set before sleeping, cleared by whoever rings
     atomic_uint wants_room;
     atomic_int cpu;
+    atomic_uint defers; // the daemon's: a call is waiting for another client
 };
 
 // Each array is indexed by the end that writes.
@@ -237,6 +238,12 @@ bool channel_is_worth_polling(struct channel *channel) {
     return atomic_load_explicit(&channel->peer->cpu, memory_order_relaxed) != cpu &&
            !channel->peer->wants_bytes;
 }
+
+void channel_set_deferring(struct channel *channel, bool defers) {
+    if (channel->lane) atomic_store_explicit(&channel->own->defers, defers, memory_order_relaxed);
+}
+
+bool channel_peer_defers(const struct channel *channel) { return channel->peer->defers; }
 
 bool channel_doze(struct channel *channel) {
     if (channel->lane) channel->own->wants_bytes = 1;

@@ -35,7 +35,7 @@ static void wait_unlock(struct wait *wait) {
 
 static void poll_lane(struct channel *channel) {
     int64_t end = host_now() + POLL_NANOSECONDS;
-    while (channel_is_worth_polling(channel) && host_now() < end)
+    while (channel_is_worth_polling(channel) && !channel_peer_defers(channel) && host_now() < end)
         for (int turn = 0; turn < 16; turn++) {
             if (channel_lane_has_bytes(channel)) return;
             cpu_relax();
