@@ -121,12 +121,12 @@ KERNEL_IMAGE := $(BUILD)/shm/gpu_kernel.fatbin
 INCLUDES += $(CUDA_INCLUDES) -DGPU_KERNEL_IMAGE='"$(KERNEL_IMAGE)"'
 
 objects = $(patsubst %.c,$(BUILD)/%.o,$(filter-out $(LEFT_OUT),$(wildcard $(addsuffix /*.c,$(1)))))
-CORE := $(call objects,tensor shm proto)
+CORE := $(call objects,tensor shm proto snapshot)
 DAEMON := $(call objects,daemon daemon/replay) $(CORE)
 LIBRARY := $(call objects,client/c client/c/replay) $(CORE)
 EXTENSION := $(call objects,client/python/ext)
 C_TESTS := $(patsubst %.c,$(BUILD)/%,$(wildcard tests/c/test_*.c))
-C_FILES := $(wildcard $(addsuffix /*.[ch],tensor shm proto daemon daemon/replay client/c client/c/replay client/python/ext tests/c tests/cuda examples bench)) shm/gpu_kernel.cu
+C_FILES := $(wildcard $(addsuffix /*.[ch],tensor shm proto snapshot daemon daemon/replay client/c client/c/replay client/python/ext tests/c tests/cuda examples bench)) shm/gpu_kernel.cu
 SONAME := libtensord.so.0
 PACKAGE := client/python/tensord
 

@@ -83,6 +83,25 @@ tensord_status record_new(struct catalog *catalog, const char *name, const char 
     return TENSORD_OK;
 }
 
+tensord_status record_new_service(struct catalog *catalog, const char *name,
+                                  struct service *service, struct record **record) {
+    AUTO_NODE struct node *empty = NULL;
+    tensord_status status = dict_new(0, NULL, NULL, &empty);
+    if (!status) status = record_new(catalog, name, "", empty, record);
+    if (status) {
+        service->kind->destroy(service);
+        return status;
+    }
+    (*record)->service = service;
+    waitlist_init(service->waiting, *record);
+    return TENSORD_OK;
+}
+
+uint64_t record_changes(struct record *record) {
+    return record->version +
+           (record->service ? record->service->kind->count_changes(record->service) : 0);
+}
+
 void record_unref(struct record *record) {
     if (!record || --record->refs) return;
     if (record->service) record->service->kind->destroy(record->service);

@@ -1,8 +1,10 @@
 // The names, and what they stand for. Only the loop thread uses this.
 #pragma once
 
-#include "daemon/list.h"
+#include "daemon/waiters.h"
 #include "tensor/node.h"
+
+struct image;
 
 // What a name stands for if it is no TensorDict. Its own record starts with this.
 struct service {
@@ -11,7 +13,13 @@ struct service {
         const char *noun;
         void (*visit)(struct service *service, leaf_visitor *visit, void *context);
         void (*destroy)(struct service *service);
+        // Grows whenever a snapshot would differ.
+        uint64_t (*count_changes)(struct service *service);
+        // If this sets `*held`, even in a failure, `unfreeze` must follow. See daemon/snapshots.h.
+        tensord_status (*freeze)(struct service *service, struct image *image, void **held);
+        void (*unfreeze)(struct service *service, void *held, struct storage *token);
     } *kind;
+    struct waitlist *waiting;
 };
 
 // A stored TensorDict or a service. Attached handles hold it, so it outlives its name.
@@ -24,6 +32,8 @@ struct record {
     uint64_t revision;       // the version at which `tree` was last replaced
     int slot;                // its word on the board, which other records may share
     struct service *service; // if set, `tree` is empty
+    uint64_t saved_changes;  // record_changes when it was last saved or loaded
+    uint64_t kept_digest;    // of its file in the state folder, or 0
 };
 
 // The start of something that ends with the connection that has it, and that no fork inherits.
@@ -73,11 +83,16 @@ void catalog_remove(struct catalog *catalog, struct record *record);
 
 tensord_status record_new(struct catalog *catalog, const char *name, const char *tag,
                           struct node *tree, struct record **record);
+// Takes over `service`, even if it fails.
+tensord_status record_new_service(struct catalog *catalog, const char *name,
+                                  struct service *service, struct record **record);
 static inline struct record *record_ref(struct record *record) {
     record->refs++;
     return record;
 }
 void record_unref(struct record *record);
+// Never 0, and grows with each change that the daemon knows of.
+uint64_t record_changes(struct record *record);
 // Calls `visit` on every leaf that the record keeps alive.
 void record_visit(struct record *record, leaf_visitor *visit, void *context);
 // Records a write to its leaves, or with `tree` a new key tree.

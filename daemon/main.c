@@ -12,6 +12,7 @@ enum { MAX_THREADS = 1024, MAX_DEFAULT_THREADS = 64, FIRST_CLIENT_FD = 3, EXIT_U
 
 static const char usage[] =
     "Usage: tensord [--socket PATH] [--memory SIZE] [--gpu-memory SIZE] [--threads N]\n"
+    "               [--state-dir DIR]\n"
     "Owns TensorDicts in shared memory and serves them on a Unix socket, in the foreground.\n"
     "\n"
     "  --socket PATH      where to listen (default: $TENSORD_SOCKET, else the user's own socket)\n"
@@ -19,6 +20,9 @@ static const char usage[] =
     "limit)\n"
     "  --gpu-memory SIZE  the budget on each GPU (default: half of it)\n"
     "  --threads N        workers for large copies (default: the CPUs that it may use)\n"
+    "  --state-dir DIR    load host data from there at the start, and save it on SIGTERM and now "
+    "and then\n"
+    "  --save-seconds N   the time between those saves (default: 600)\n"
     "  --ticket-seconds N how long data that was sent and not received is kept (default: 600)\n"
     "  --version\n"
     "  --help\n";
@@ -40,6 +44,8 @@ static tensord_status parse(int argc, char **argv, struct server_options *option
                                           {"gpu-memory", required_argument, NULL, 'g'},
                                           {"threads", required_argument, NULL, 't'},
                                           {"ticket-seconds", required_argument, NULL, 'e'},
+                                          {"state-dir", required_argument, NULL, 'S'},
+                                          {"save-seconds", required_argument, NULL, 'i'},
                                           {"private", no_argument, NULL, 'p'},
                                           {"on-demand", no_argument, NULL, 'd'},
                                           {"version", no_argument, NULL, 'V'},
@@ -54,6 +60,10 @@ static tensord_status parse(int argc, char **argv, struct server_options *option
         case 't': TRY(parse_count("--threads", optarg, MAX_THREADS, &options->threads)); break;
         case 'e':
             TRY(parse_count("--ticket-seconds", optarg, INT_MAX, &options->ticket_seconds));
+            break;
+        case 'S': options->state_dir = optarg; break;
+        case 'i':
+            TRY(parse_count("--save-seconds", optarg, INT_MAX, &options->save_seconds));
             break;
         case 'p': options->lifetime = RUN_WHILE_OWNER_LIVES; break;
         case 'd': options->lifetime = RUN_WHILE_USED; break;
@@ -110,7 +120,8 @@ static tensord_status run(struct server_options options) {
 }
 
 int main(int argc, char **argv) {
-    struct server_options options = {.ticket_seconds = 600, .first_client = -1};
+    struct server_options options = {
+        .ticket_seconds = 600, .save_seconds = 600, .first_client = -1};
     if (parse(argc, argv, &options)) {
         log_line("%s; see tensord --help", error_message());
         return EXIT_USAGE;

@@ -34,8 +34,8 @@ tensord_status reply_record(struct request *request, struct record *record, bool
     return TENSORD_OK;
 }
 
-// Takes over `record`. The reply comes first, so that a tree too large to describe is not named.
-static tensord_status reply_new_record(struct request *request, struct record *record, bool names) {
+// The reply comes first, so that a tree too large to describe is not named.
+tensord_status reply_new_record(struct request *request, struct record *record, bool names) {
     tensord_status status = reply_record(request, record, false);
     if (names && !status && !request->writer.status)
         status = catalog_put(&request->server->catalog, record);
@@ -75,17 +75,9 @@ tensord_status read_new_name(struct request *request, const struct service_kind 
 }
 
 tensord_status reply_new_service(struct request *request, const struct name *name,
-                                 struct service *service, struct waitlist *waiting) {
-    AUTO_NODE struct node *empty = NULL;
+                                 struct service *service) {
     struct record *record = NULL;
-    tensord_status status = dict_new(0, NULL, NULL, &empty);
-    if (!status) status = record_new(&request->server->catalog, name->chars, "", empty, &record);
-    if (status) {
-        service->kind->destroy(service);
-        return status;
-    }
-    record->service = service;
-    waitlist_init(waiting, record);
+    TRY(record_new_service(&request->server->catalog, name->chars, service, &record));
     return reply_new_record(request, record, !name->is_none);
 }
 

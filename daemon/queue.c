@@ -3,6 +3,7 @@
 #include <inttypes.h>
 
 #include "daemon/names.h"
+#include "daemon/snapshots.h"
 
 struct item {
     struct link link;
@@ -26,6 +27,9 @@ struct queue {
 
     struct link subscribed;
     int64_t joined, dropped;
+
+    uint64_t changes;
+    int saves; // under way
 };
 
 // A connection that has put since it last finished.
@@ -61,6 +65,7 @@ static struct item *pass_item(struct queue *queue, struct item *item) {
     node_unref(item->tree);
     free(item);
     queue->length--;
+    queue->changes++;
     return next;
 }
 
@@ -80,7 +85,81 @@ static void queue_destroy(struct service *service) {
     free(queue);
 }
 
-static const struct service_kind queue_kind = {TENSORD_QUEUE, "queue", queue_visit, queue_destroy};
+static uint64_t queue_count_changes(struct service *service) {
+    return ((struct queue *)service)->changes;
+}
+
+// Who is connected is not saved, so every subscriber may join anew.
+static tensord_status queue_freeze(struct service *service, struct image *image, void **held) {
+    struct queue *queue = (struct queue *)service;
+    struct writer writer;
+    frame_begin(&writer, &image->state);
+    write_ints(&writer, 4,
+               (int64_t[]){queue->maxsize, queue->producers, queue->subscribers, queue->finished});
+    TRY(frame_end(&writer));
+    LIST_EACH(&queue->items)
+        TRY(node_list_add(&image->trees, node_ref(CONTAINER_OF(link, struct item, link)->tree)));
+    queue->saves++;
+    *held = queue;
+    return TENSORD_OK;
+}
+
+static void queue_unfreeze(struct service *service, void *held, struct storage *token) {
+    (void)held, (void)token;
+    struct queue *queue = (struct queue *)service;
+    queue->saves--;
+    waitlist_stir(queue->server, &queue->waiting);
+}
+
+static const struct service_kind queue_kind = {
+    TENSORD_QUEUE,       "queue",      queue_visit,   queue_destroy,
+    queue_count_changes, queue_freeze, queue_unfreeze};
+
+static struct queue *queue_new(struct server *server, int64_t maxsize, int64_t producers,
+                               int64_t subscribers) {
+    struct queue *queue = malloc(sizeof *queue);
+    if (!queue) return NULL;
+    *queue = (struct queue){{&queue_kind, &queue->waiting},
+                            server,
+                            .maxsize = maxsize,
+                            .producers = producers,
+                            .subscribers = subscribers};
+    link_init(&queue->items);
+    link_init(&queue->producing);
+    link_init(&queue->subscribed);
+    return queue;
+}
+
+static tensord_status add_item(struct queue *queue, struct node *tree) {
+    AUTO_NODE struct node *own = queue->subscribers ? NULL : node_ref(tree);
+    if (!own) TRY(tree_flagged(tree, TENSORD_READONLY, &own));
+    struct item *item = malloc(sizeof *item);
+    if (!item) return FAIL_NOMEM();
+    item->tree = node_take(&own);
+    item->takers = queue->subscribers ? queue->subscribers - queue->dropped : 1;
+    link_append(&queue->items, &item->link);
+    queue->length++;
+    queue->changes++;
+    LIST_EACH(&queue->subscribed) {
+        struct consumer *subscriber = CONTAINER_OF(link, struct consumer, link);
+        if (!subscriber->next) subscriber->next = item;
+    }
+    return TENSORD_OK;
+}
+
+tensord_status queue_thaw(struct server *server, const struct image *image, struct reader state,
+                          struct service **service) {
+    int64_t numbers[4];
+    for (int at = 0; at < 4; at++) state.failed |= (numbers[at] = read_int(&state)) < (at < 2);
+    state.failed |= numbers[3] > MAX_ELEMENTS;
+    TRY(read_end(&state, "queue"));
+    struct queue *queue = queue_new(server, numbers[0], numbers[1], numbers[2]);
+    if (!queue) return FAIL_NOMEM();
+    *service = &queue->service;
+    queue->finished = numbers[3];
+    for (int at = 0; at < image->trees.count; at++) TRY(add_item(queue, image->trees.nodes[at]));
+    return TENSORD_OK;
+}
 
 static struct queue *queue_of(const struct record *record) {
     return (struct queue *)record->service;
@@ -116,17 +195,9 @@ tensord_status serve_queue(struct request *request) {
         TRY(check_option(name.chars, "subscribers", subscribers, queue_of(record)->subscribers));
         return reply_record(request, record, false);
     }
-    struct queue *queue = malloc(sizeof *queue);
-    if (!queue) return FAIL_NOMEM();
-    *queue = (struct queue){{&queue_kind},
-                            request->server,
-                            .maxsize = maxsize ? maxsize : TENSORD_QUEUE_SIZE,
-                            .producers = producers ? producers : 1,
-                            .subscribers = subscribers};
-    link_init(&queue->items);
-    link_init(&queue->producing);
-    link_init(&queue->subscribed);
-    return reply_new_service(request, &name, &queue->service, &queue->waiting);
+    struct queue *queue = queue_new(request->server, maxsize ? maxsize : TENSORD_QUEUE_SIZE,
+                                    producers ? producers : 1, subscribers);
+    return queue ? reply_new_service(request, &name, &queue->service) : FAIL_NOMEM();
 }
 
 static struct producer *producer_in(const struct connection *connection, struct queue *queue) {
@@ -181,16 +252,7 @@ static tensord_status attempt_push(struct request *request, struct waiter *waite
         return FAIL(TENSORD_E_DESERTED, "every subscriber of the queue has gone");
     TRY(start_producing(request->connection, queue));
     if (queue->length >= queue->maxsize) return STATUS_DEFER;
-    struct item *item = malloc(sizeof *item);
-    if (!item) return FAIL_NOMEM();
-    item->tree = node_ref(push->tree);
-    item->takers = queue->subscribers ? queue->subscribers - queue->dropped : 1;
-    link_append(&queue->items, &item->link);
-    queue->length++;
-    LIST_EACH(&queue->subscribed) {
-        struct consumer *subscriber = CONTAINER_OF(link, struct consumer, link);
-        if (!subscriber->next) subscriber->next = item;
-    }
+    TRY(add_item(queue, push->tree));
     stir_after_item(queue, queue->length == queue->maxsize);
     write_nil(&request->writer);
     return TENSORD_OK;
@@ -209,10 +271,7 @@ tensord_status serve_push(struct request *request) {
     TRY(read_stored_source(request, &given));
     TRY(arguments_end(request));
     if (is_leaf(given)) return FAIL(TENSORD_E_TYPE, "an item is a TensorDict, not a leaf");
-    struct push push = {{&kind}};
-    if (queue_of(record)->subscribers) TRY(tree_flagged(given, TENSORD_READONLY, &push.tree));
-    else push.tree = node_take(&given);
-    push.record = record_ref(record);
+    struct push push = {{&kind}, record_ref(record), node_take(&given)};
     return waiter_serve(request, &queue_of(record)->waiting, &push.waiter);
 }
 
@@ -224,6 +283,7 @@ tensord_status serve_finish(struct request *request) {
     TRY(start_producing(request->connection, queue));
     producer_free(producer_in(request->connection, queue));
     queue->finished++;
+    queue->changes++;
     stir(queue);
     write_nil(&request->writer);
     return TENSORD_OK;
@@ -291,9 +351,13 @@ static tensord_status attempt_pop(struct request *request, struct waiter *waiter
     struct queue *queue = queue_of(consumer->record);
     struct item *item = queue->subscribers ? consumer->next : item_at(queue, queue->items.next);
     if (!item) return answer_when_drained(request, consumer);
+    AUTO_NODE struct node *tree = node_ref(item->tree);
+    // A consumer may write to its item, which a save under way must not see.
+    if (queue->saves && !queue->subscribers && !on_gpu(tree) && task_clone(request->server, &tree))
+        return STATUS_DEFER;
     write_list(&request->writer, 3);
     write_bool(&request->writer, queue->subscribers);
-    reply_tree(request, item->tree);
+    reply_tree(request, tree);
     if (request->writer.status) return TENSORD_OK; // the reply fails, and the item stays
     consumer->next = pass_item(queue, item);
     stir_after_item(queue, !consumer->next);

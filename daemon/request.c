@@ -3,6 +3,7 @@
 #include <inttypes.h>
 #include <linux/sockios.h>
 #include <sys/ioctl.h>
+#include <unistd.h>
 
 #include "daemon/stats.h"
 
@@ -163,6 +164,10 @@ static tensord_status dispatch(struct connection *connection, struct reader fiel
         request_init(&request, connection, id);
         return handlers[op](&request);
     }
+    int fd = -1; // which would otherwise be taken for the next one that was sent
+    if (connection->channel.hung_up && op_infos[op].kind == OP_SENDS_FD &&
+        !channel_take_fd(&connection->channel, &fd))
+        close(fd);
     if (connection->channel.hung_up) return TENSORD_OK;
     reply_begin(&request, connection, id);
     reply_end(&request, handlers[op](&request));

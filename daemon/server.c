@@ -12,6 +12,8 @@
 enum { TRIM_PERIOD_MS = 1500 };
 // How long the user's own daemon outlasts its last use, so that a rerun finds it.
 enum { LINGER_MS = 1000 };
+// One hashes while another writes, and that is about as fast as a file takes bytes.
+enum { FILE_THREADS = 3 };
 
 void log_line(const char *format, ...) {
     char line[3 * ERROR_CAPACITY];
@@ -70,6 +72,16 @@ static void announce_chore(struct crew *crew) {
     uv_async_send(&CONTAINER_OF(crew, struct server, crew)->chore_finished);
 }
 
+static void announce_file_chore(struct crew *crew) {
+    uv_async_send(&CONTAINER_OF(crew, struct server, file_crew)->chore_finished);
+}
+
+struct crew *server_file_crew(struct server *server) {
+    if (!server->file_crew.threads)
+        crew_start(&server->file_crew, FILE_THREADS, announce_file_chore);
+    return server->file_crew.size ? &server->file_crew : &server->crew;
+}
+
 static tensord_status start_handles(struct server *server) {
     uv_loop_t *loop = &server->loop;
     uv_prepare_init(loop, &server->upkeep);
@@ -100,6 +112,7 @@ static tensord_status start(struct server *server) {
     TRY(start_handles(server));
     TRY(crew_start(&server->crew, options->threads, announce_chore));
     TRY(listener_open(&server->listener, &server->loop, options->socket));
+    TRY(state_open(server));
     if (options->first_client < 0) {
         log_line("listening on %s with a budget of %s", QUOTED(options->socket),
                  BYTES(options->memory));
@@ -117,14 +130,17 @@ static void close_handle(uv_handle_t *handle, void *context) {
 }
 
 // Nothing is trimmed from here on: clients may go on reading what they hold.
-static void finish(struct server *server) {
-    listener_close(&server->listener);
+static tensord_status finish(struct server *server) {
+    if (!server->state.path) listener_close(&server->listener);
     if (server->crew.threads) crew_stop(&server->crew);
+    if (server->file_crew.threads) crew_stop(&server->file_crew);
     tasks_abandon(server);
     LIST_EACH(&server->connections) connection_close(CONTAINER_OF(link, struct connection, link));
     gpus_close(server);
     waiters_wake(server); // there are none left, but a stirred list holds its record
     tickets_free(server);
+    tensord_status status = state_close(server);
+    if (server->state.path) listener_close(&server->listener); // so that no successor starts early
     uv_walk(&server->loop, close_handle, NULL);
     uv_run(&server->loop, UV_RUN_DEFAULT);
     uv_loop_close(&server->loop);
@@ -134,10 +150,11 @@ static void finish(struct server *server) {
     if (server->zone.chunk_size) msgpack_zone_destroy(&server->zone);
     if (server->options.lifetime == RUN_WHILE_OWNER_LIVES)
         endpoint_remove_private(server->options.socket);
+    return status;
 }
 
 tensord_status server_run(const struct server_options *options) {
-    struct server server = {.options = *options};
+    struct server server = {.options = *options, .state = {.folder = -1}};
     struct link *lists[] = {&server.connections, &server.active,  &server.tasks,
                             &server.stirred,     &server.tickets, &server.ghosts};
     for (size_t at = 0; at < sizeof lists / sizeof(struct link *); at++) link_init(lists[at]);
@@ -147,6 +164,6 @@ tensord_status server_run(const struct server_options *options) {
     server.loop.data = &server;
     tensord_status status = start(&server);
     if (!status) uv_run(&server.loop, UV_RUN_DEFAULT);
-    finish(&server);
-    return status;
+    tensord_status ending = finish(&server);
+    return status ? status : ending;
 }

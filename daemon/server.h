@@ -1,4 +1,4 @@
-// The daemon's state. All of it belongs to the loop thread, except the pools and the crew.
+// The daemon's state. All of it belongs to the loop thread, except the pools and the crews.
 #pragma once
 
 #include <uv.h>
@@ -6,6 +6,7 @@
 #include "daemon/catalog.h"
 #include "daemon/crew.h"
 #include "daemon/listener.h"
+#include "daemon/state.h"
 #include "daemon/waiters.h"
 #include "proto/wire.h"
 #include "shm/pool.h"
@@ -16,6 +17,8 @@ struct server_options {
     int64_t gpu_memory; // for each; 0 means half of it
     int threads;
     int ticket_seconds;
+    const char *state_dir; // or NULL
+    int save_seconds;
     enum {
         RUN_UNTIL_STOPPED,
         RUN_WHILE_USED,       // the user's own daemon
@@ -35,7 +38,8 @@ struct server {
     uv_signal_t signals[2];
     struct listener listener;
     _Atomic(struct pool *) pools[TENSORD_MAX_DEVICES]; // by device; a GPU's from its first use
-    struct crew crew;
+    struct crew crew, file_crew;
+    struct state state;
     struct catalog catalog;
     msgpack_zone zone; // for the request being served
     uint64_t last_mark;
@@ -54,5 +58,8 @@ struct server {
 
 // Returns when the daemon has stopped, or could not start.
 tensord_status server_run(const struct server_options *options);
+
+// Starts it at its first use. Gives the other crew if that fails.
+struct crew *server_file_crew(struct server *server);
 
 __attribute__((format(printf, 1, 2))) void log_line(const char *format, ...);

@@ -70,17 +70,24 @@ static bool footprints_clash(const struct footprint *a, const struct footprint *
     return false;
 }
 
-// Whether an earlier unfinished task is in the way. Tasks in the list have been surveyed; a new
-// one is only when it matters, and must wait if that fails.
+// Whether another task is in the way: an earlier one, or a reader that has overtaken it. Tasks in
+// the list have been surveyed; a new one is only when it matters, and must wait if that fails.
 static bool must_wait(struct task *task) {
+    bool may_overtake = !task->target && !task->kind->uses_files;
+    bool waits = false;
+    bool is_earlier = true;
+    task->waits_for_file = false;
     LIST_EACH(&task->server->tasks) {
-        const struct task *earlier = CONTAINER_OF(link, struct task, link);
-        if (earlier == task) break;
-        if (!earlier->target && !task->target) continue;
-        if (survey_task(task) || footprints_clash(&earlier->footprint, &task->footprint))
-            return true;
+        const struct task *other = CONTAINER_OF(link, struct task, link);
+        is_earlier &= other != task;
+        if (!(is_earlier || other->admitted) || (!other->target && !task->target) ||
+            (may_overtake && other->waits_for_file))
+            continue;
+        if (!survey_task(task) && !footprints_clash(&other->footprint, &task->footprint)) continue;
+        waits = true;
+        task->waits_for_file |= other->kind->uses_files || other->waits_for_file;
     }
-    return false;
+    return waits;
 }
 
 static void run_on_worker(struct chore *chore, struct runner *runner) {
@@ -90,31 +97,40 @@ static void run_on_worker(struct chore *chore, struct runner *runner) {
 }
 
 static void admit(struct task *task) {
+    struct server *server = task->server;
     task->admitted = true;
-    crew_submit(&task->server->crew, &task->chore);
+    crew_submit(task->kind->uses_files ? server_file_crew(server) : &server->crew, &task->chore);
+}
+
+static tensord_status enqueue(struct task *task) {
+    TRY(survey_task(task));
+    task->chore.run = run_on_worker;
+    link_append(&task->server->tasks, &task->link);
+    if (!must_wait(task)) admit(task);
+    return TENSORD_OK;
+}
+
+void task_submit(struct task *task, tensord_status status) {
+    if (status || enqueue(task)) task_free(task);
 }
 
 static tensord_status start(struct request *request, struct task *task) {
-    bool waits = must_wait(task);
-    if (!waits) {
+    if (!must_wait(task)) {
         tensord_status status = task->kind->run(task, INLINE_ALLOWANCE, NULL);
         if (status != STATUS_DEFER) return status ? status : task->kind->finish(task, request);
     }
-    TRY(survey_task(task));
-    task->chore.run = run_on_worker;
+    TRY(enqueue(task));
     task->connection = request->connection;
     task->connection->task_count++;
     task->id = request->id;
-    link_append(&task->server->tasks, &task->link);
-    if (!waits || !must_wait(task)) admit(task);
     return STATUS_HANDED;
 }
 
-struct task *task_new(struct request *request, const struct task_kind *kind, size_t work_bytes) {
+struct task *task_new(struct server *server, const struct task_kind *kind, size_t work_bytes) {
     struct task *task = calloc(1, sizeof *task + work_bytes);
     if (!task) return NULL;
     task->kind = kind;
-    task->server = request->server;
+    task->server = server;
     task->work = task + 1;
     return task;
 }
@@ -127,7 +143,7 @@ tensord_status task_run(struct request *request, struct task *task, tensord_stat
 
 tensord_status task_serve(struct request *request, const struct task_kind *kind,
                           tensord_status (*read)(struct request *request, struct task *task)) {
-    struct task *task = task_new(request, kind, 0);
+    struct task *task = task_new(request->server, kind, 0);
     if (!task) return FAIL_NOMEM();
     tensord_status status = read(request, task);
     return task_run(request, task, status ? status : arguments_end(request));
@@ -151,6 +167,16 @@ tensord_status task_place(struct server *server, struct plan *plan, struct runne
     return TENSORD_OK;
 }
 
+tensord_status task_clone(struct server *server, struct node **tree) {
+    AUTO_PLAN struct plan plan = task_plan(server, INT64_MAX);
+    AUTO_NODE struct node *copy = NULL;
+    TRY(tree_map(*tree, plan_clone, &plan, &copy));
+    TRY(task_place(server, &plan, NULL));
+    kernel_run(&plan, NULL);
+    node_replace(tree, node_take(&copy));
+    return TENSORD_OK;
+}
+
 static void answer(struct task *task) {
     struct connection *connection = task->connection;
     if (!connection) {
@@ -165,13 +191,18 @@ static void answer(struct task *task) {
     connection_stir(connection);
 }
 
-void tasks_collect(struct server *server) {
-    for (struct chore *chore; (chore = crew_take_finished(&server->crew));) {
+static void collect_from(struct crew *crew) {
+    for (struct chore *chore; crew->size && (chore = crew_take_finished(crew));) {
         struct task *task = CONTAINER_OF(chore, struct task, chore);
         link_remove(&task->link);
         answer(task);
         task_free(task);
     }
+}
+
+void tasks_collect(struct server *server) {
+    collect_from(&server->crew);
+    collect_from(&server->file_crew);
     LIST_EACH(&server->tasks) {
         struct task *task = CONTAINER_OF(link, struct task, link);
         if (!task->admitted && !must_wait(task)) admit(task);

@@ -20,6 +20,9 @@ struct task_kind {
     tensord_status (*finish)(struct task *task, struct request *request);
     // On the loop thread, however it has ended: frees what `work` refers to. May be NULL.
     void (*release)(struct task *task);
+    // It may take as long as a disk does. So it has workers of its own, and readers do not queue
+    // behind the writers that wait for it.
+    bool uses_files;
 };
 
 // The blocks that a task reads or writes, sorted by address.
@@ -55,16 +58,18 @@ struct task {
     struct connection *connection;
     uint64_t id;
     struct footprint footprint;
-    bool admitted;
+    bool admitted, waits_for_file;
     tensord_status status;
     char *message;
 };
 
 // With `work_bytes` of zeros as its work; or NULL.
-struct task *task_new(struct request *request, const struct task_kind *kind, size_t work_bytes);
+struct task *task_new(struct server *server, const struct task_kind *kind, size_t work_bytes);
 // Takes over the task, and runs it unless setting it up has given a `status`. Returns as a handler
 // does, with STATUS_HANDED if the answer comes later.
 tensord_status task_run(struct request *request, struct task *task, tensord_status status);
+// Likewise for a task that nobody has asked for, which always runs on a worker.
+void task_submit(struct task *task, tensord_status status);
 // `read` decodes the request into a new task. Returns as a handler does.
 tensord_status task_serve(struct request *request, const struct task_kind *kind,
                           tensord_status (*read)(struct request *request, struct task *task));
@@ -72,6 +77,9 @@ tensord_status task_serve(struct request *request, const struct task_kind *kind,
 struct plan task_plan(const struct server *server, int64_t allowance);
 // Gives the plan's outputs memory on the host.
 tensord_status task_place(struct server *server, struct plan *plan, struct runner *runner);
+
+// Replaces a tree on the host that nothing writes to by a copy in the store, on this thread.
+tensord_status task_clone(struct server *server, struct node **tree);
 
 // Answers the tasks that workers have finished, and admits those that waited for them.
 void tasks_collect(struct server *server);

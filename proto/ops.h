@@ -20,10 +20,11 @@ static inline int board_word_of(uint64_t segment, int64_t offset) {
 }
 
 enum op_kind {
-    OP_NOTICE,  // has no reply, and is served even after its sender has hung up
-    OP_CALL,    // has one
-    OP_CALL_FD, // has one, which brings a descriptor unless it is an error
-    OP_WAITS,   // has one, which may wait for other clients until it is cancelled
+    OP_NOTICE,   // has no reply, and is served even after its sender has hung up
+    OP_CALL,     // has one
+    OP_CALL_FD,  // has one, which brings a descriptor unless it is an error
+    OP_SENDS_FD, // has one, and follows a descriptor
+    OP_WAITS,    // has one, which may wait for other clients until it is cancelled
 };
 
 // X(NAME, name, kind)
@@ -62,6 +63,10 @@ enum op_kind {
     X(LIMIT, limit, CALL)                                                                          \
     X(EMPTY, empty, CALL)                                                                          \
     X(TALLY, tally, CALL)                                                                          \
+    X(SAVE, save, SENDS_FD)                                                                        \
+    X(FREEZE, freeze, CALL)                                                                        \
+    X(SAVED, saved, CALL)                                                                          \
+    X(RESTORE, restore, CALL)                                                                      \
     X(TICKET, ticket, CALL)                                                                        \
     X(REDEEM, redeem, CALL)                                                                        \
     X(STATS, stats, CALL)                                                                          \

@@ -11,6 +11,7 @@ void write_settings(struct writer *writer, const tensord_replay_settings *settin
 tensord_status read_settings(struct reader *reader, tensord_replay_settings *settings);
 void write_limits(struct writer *writer, const tensord_replay_limits *limits);
 tensord_status read_limits(struct reader *reader, tensord_replay_limits *limits);
+void write_rules(struct writer *writer, const tensord_key_rule *rules, size_t count);
 // Two values: the model, and `[roles, group, depth]` for each of its leaves.
 void write_packing(struct writer *writer, const struct packing *packing, struct block_names *names);
 tensord_status read_packing(struct reader *reader, struct block_names *names,
@@ -26,6 +27,7 @@ struct step_ring {
     struct ring_positions positions;             // counted in entries
     alignas(CACHE_LINE) atomic_uint wants_nudge; // a sampler waits; cleared by whoever nudges
     atomic_uint is_limited;                      // ask for `admit` before adding
+    atomic_uint is_closed; // what is committed from now on may not be taken in
     alignas(CACHE_LINE) char entries[];
 };
 

@@ -40,6 +40,7 @@ typedef enum tensord_status {
     TENSORD_E_DEVICE = 17,      // no CUDA driver, a GPU that cannot be seen, or a driver error
     TENSORD_E_FINISHED = 18,    // the queue has ended
     TENSORD_E_DESERTED = 19,    // a producer has gone without finishing, or every subscriber has
+    TENSORD_E_DAMAGED = 20,     // a file is not a whole snapshot that this release can read
 } tensord_status;
 
 // A device is the CPU, or a GPU as this process numbers them.

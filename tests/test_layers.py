@@ -10,8 +10,9 @@ MAY_USE = {
     "tensor": [],
     "shm": ["tensor"],
     "proto": ["tensor", "shm"],
-    "daemon": ["tensor", "shm", "proto"],
-    "client/c": ["tensor", "shm", "proto"],
+    "snapshot": ["tensor", "shm", "proto"],
+    "daemon": ["tensor", "shm", "proto", "snapshot"],
+    "client/c": ["tensor", "shm", "proto", "snapshot"],
     "client/python/ext": [],  # only <tensord.h>
 }
 
@@ -19,7 +20,7 @@ MAY_USE = {
 @pytest.mark.parametrize("layer", MAY_USE)
 def test_includes(layer):
     sources = [path.read_text() for path in (ROOT / layer).rglob("*.[ch]")]
-    include = re.compile('#include ["<]((?:tensor|shm|proto|daemon|client).*)/')
+    include = re.compile('#include ["<]((?:tensor|shm|proto|snapshot|daemon|client).*)/')
     used = set(include.findall("".join(sources)))
     assert sources
     assert {path for path in used if not path.startswith(layer)} <= set(MAY_USE[layer])

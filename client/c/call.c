@@ -143,7 +143,7 @@ static tensord_status reply_open(struct slice body, struct reply **reply, uint64
                    &made->zone, &fields));
     *id = read_uint(&fields);
     uint64_t status = read_uint(&fields);
-    if (fields.left != 2 || status > TENSORD_E_DESERTED)
+    if (fields.left != 2 || status > TENSORD_E_DAMAGED)
         return FAIL(TENSORD_E_PROTOCOL, "malformed reply");
     made->status = (tensord_status)status;
     made->value = (struct reader){fields.next++, 1, false};

@@ -21,6 +21,7 @@ struct call {
     enum op op;
     struct buffer frame; // the request, until it is sent
     struct writer writer;
+    int sent_fd; // borrowed, for an operation that follows one
 
     struct call *next;
     uint64_t id;

@@ -127,6 +127,24 @@ tensord_status tensord_contains(tensord_store *store, const char *name, bool *fo
 // The names in order, ended by NULL, in one allocation to pass to free.
 tensord_status tensord_names(tensord_store *store, char ***names);
 
+// Writes a TensorDict, a queue or a replay buffer, as it is at one moment, to a snapshot file. The
+// old file is replaced only once the new one is on the disk.
+tensord_status tensord_save(tensord_value *value, const char *path);
+
+typedef struct tensord_load_options {
+    bool moves; // everything to `device`, or else each leaf to where it was saved from
+    int device;
+    // For a TensorDict. NULL keeps what was saved.
+    const tensord_key *keys;
+    size_t key_count;
+    const int64_t *batch_size;
+    int ndim;
+} tensord_load_options;
+
+// Replaces `name` once all has been read and checked. `name`, `options` and `value` may be NULL.
+tensord_status tensord_load(tensord_store *store, const char *name, const char *path,
+                            const tensord_load_options *options, tensord_value **value);
+
 typedef struct tensord_client_stats {
     int64_t pid, held_bytes, holds;
 } tensord_client_stats;

@@ -176,6 +176,8 @@ static tensord_status send_request(struct wait *wait, struct call *call) {
     TRY(lane_ensure(store));
     struct buffer *out = &store->channel.out;
     if (!buffer_reserve(out, call->frame.end)) return FAIL_NOMEM();
+    if (op_infos[call->op].kind == OP_SENDS_FD)
+        TRY(channel_send_fd(&store->channel, call->sent_fd));
     memcpy(out->data + out->end, call->frame.data, call->frame.end);
     out->end += call->frame.end;
     channel_flush(&store->channel);

@@ -26,8 +26,24 @@ static void replay_destroy(struct service *service) {
     free(replay);
 }
 
-static const struct service_kind replay_kind = {TENSORD_REPLAY, "replay buffer", replay_visit,
-                                                replay_destroy};
+static uint64_t replay_count_changes(struct service *service) {
+    struct replay *replay = (struct replay *)service;
+    writers_drain(replay);
+    return replay->updates +
+           (uint64_t)(replay->sampled + (replay->table ? 1 + replay->table->next_id : 0));
+}
+
+static const struct service_kind replay_kind = {TENSORD_REPLAY, "replay buffer",      replay_visit,
+                                                replay_destroy, replay_count_changes, replay_freeze,
+                                                replay_unfreeze};
+
+struct replay *replay_new(struct server *server) {
+    struct replay *replay = malloc(sizeof *replay);
+    if (!replay) return NULL;
+    *replay = (struct replay){{&replay_kind, &replay->waiting}, server};
+    link_init(&replay->writers);
+    return replay;
+}
 
 tensord_status read_replay(struct request *request, struct replay **replay) {
     struct record *record = NULL;
@@ -58,13 +74,15 @@ static tensord_status check_limits(const tensord_replay_limits *limits, int64_t 
     return check_range("lead", (double)limits->lead, 0, 1e12);
 }
 
-static tensord_status check_settings(const tensord_replay_settings *settings) {
+tensord_status replay_check_options(const struct replay *replay) {
+    const tensord_replay_settings *settings = &replay->settings;
     TRY(check_range("capacity", (double)settings->capacity, 1, MAX_CAPACITY));
     TRY(check_range("max_samples", (double)settings->max_samples, 0, INT32_MAX));
     TRY(check_range("n_step", (double)settings->n_step, 1, MAX_N_STEP));
     TRY(check_range("alpha", settings->alpha, 0, 100));
     TRY(check_range("eps", settings->eps, 0, 1e12));
-    return check_range("gamma", settings->gamma, 0, 1);
+    TRY(check_range("gamma", settings->gamma, 0, 1));
+    return check_limits(&replay->limits, settings->capacity);
 }
 
 // What was left at its default need not agree, so that any process can open a buffer with its name.
@@ -99,24 +117,22 @@ static tensord_status read_options(struct request *request, struct replay *repla
     replay->on_gpu = !skip_nil(arguments);
     if (replay->on_gpu) read_gpu(arguments, &replay->gpu);
     TRY(arguments_end(request));
-    TRY(check_settings(&replay->settings));
-    return check_limits(&replay->limits, replay->settings.capacity);
+    return replay_check_options(replay);
 }
 
 tensord_status serve_replay(struct request *request) {
     struct name name;
     struct record *existing = NULL;
     TRY(read_new_name(request, &replay_kind, &name, &existing));
-    struct replay *replay = malloc(sizeof *replay);
+    struct replay *replay = replay_new(request->server);
     if (!replay) return FAIL_NOMEM();
-    *replay = (struct replay){{&replay_kind}, request->server, .creator = request->connection};
-    link_init(&replay->writers);
+    replay->creator = request->connection;
     tensord_status status = read_options(request, replay);
     if (!status && !existing) {
         // The oldest rows would be the same ones for ever, unless they went.
         if (replay->settings.sampler == TENSORD_SAMPLE_OLDEST && !replay->settings.max_samples)
             replay->settings.max_samples = 1;
-        return reply_new_service(request, &name, &replay->service, &replay->waiting);
+        return reply_new_service(request, &name, &replay->service);
     }
     const char *option = status ? NULL : disagreement(replay, (struct replay *)existing->service);
     replay_destroy(&replay->service);
@@ -159,7 +175,7 @@ static tensord_status run_allocation(struct task *task, int64_t allowance, struc
     struct table *table = ((struct allocation *)task->work)->table;
     struct pool *pool = task->server->pools[TENSORD_CPU];
     if (replay->on_gpu) TRY(gpus_pool(task->server, &replay->gpu, true, &pool));
-    tensord_status status = table_allocate(table, pool, runner);
+    tensord_status status = table_allocate(table, pool, NULL, runner);
     if (status != TENSORD_E_FULL) return status;
     return FAIL(status, "a replay buffer of %" PRId64 " such rows does not fit: %s",
                 table->settings.capacity, error_message());
@@ -187,7 +203,7 @@ static void release_allocation(struct task *task) {
     table_free(allocation->table);
 }
 
-static tensord_status lay_out(const struct replay *replay, struct node *model,
+tensord_status replay_lay_out(const struct replay *replay, struct node *model,
                               struct table *table) {
     table->settings = replay->settings;
     link_init(&table->pins);
@@ -205,14 +221,14 @@ static tensord_status attempt_sizing(struct request *request, struct waiter *wai
         return TENSORD_OK;
     }
     if (replay->is_sizing) return STATUS_DEFER;
-    struct task *task = task_new(request, &kind, sizeof(struct allocation));
+    struct task *task = task_new(request->server, &kind, sizeof(struct allocation));
     if (!task) return FAIL_NOMEM();
     task->record = record_ref(replay->waiting.owner);
     struct allocation *allocation = task->work;
     *allocation = (struct allocation){calloc(1, sizeof(struct table)), sizing->is_creating};
     replay->is_sizing = true;
     return task_run(request, task,
-                    allocation->table ? lay_out(replay, sizing->model, allocation->table)
+                    allocation->table ? replay_lay_out(replay, sizing->model, allocation->table)
                                       : FAIL_NOMEM());
 }
 
@@ -296,6 +312,7 @@ tensord_status serve_prioritize(struct request *request) {
     if (table) {
         table_find_all(table, count, numbers, rows);
         priorities_update(table, count, rows, priorities);
+        replay->updates++;
     }
     for (int64_t at = 0; at < count; at++) replay->stale_updates += numbers[at] >= 0 && !rows[at];
     write_nil(&request->writer);

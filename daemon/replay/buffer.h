@@ -25,10 +25,15 @@ struct replay {
     double credit;       // rows that may be sampled under samples_per_insert
     int64_t last_sample; // its rows
     int64_t sampled, stale_updates;
+    uint64_t updates; // calls that have changed priorities
 };
 
 // Reads a hold on a buffer, and takes in every row that has been committed to it.
 tensord_status read_replay(struct request *request, struct replay **replay);
+struct replay *replay_new(struct server *server);
+tensord_status replay_check_options(const struct replay *replay);
+// Sets all that table_allocate needs. table_free must follow anyway.
+tensord_status replay_lay_out(const struct replay *replay, struct node *model, struct table *table);
 void replay_stir(struct replay *replay);
 int64_t replay_waiting(const struct replay *replay, const struct waiter_kind *kind);
 
@@ -40,6 +45,11 @@ void writers_drain(struct replay *replay);
 bool writers_listen(struct replay *replay);
 void writers_set_limited(struct replay *replay);
 void writers_free(struct replay *replay);
+
+// image.c
+
+tensord_status replay_freeze(struct service *service, struct image *image, void **held);
+void replay_unfreeze(struct service *service, void *held, struct storage *token);
 
 // sample.c
 

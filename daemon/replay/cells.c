@@ -31,7 +31,23 @@ tensord_status array_resize(void *array, int64_t count, size_t size) {
     return TENSORD_OK;
 }
 
-tensord_status cells_grow(struct cells *cells, struct pool *pool, struct runner *runner) {
+tensord_status cells_fit_block(struct cells *cells, const struct storage *block) {
+    int64_t count = block->size / cells->width;
+    if (count < cells->first_count || count > UINT32_MAX)
+        return FAIL(TENSORD_E_DAMAGED, "its cells do not match its capacity");
+    cells->first_count = (cell_id)count;
+    return TENSORD_OK;
+}
+
+void cells_list_free(struct cells *cells) {
+    cells->fresh = cells->count;
+    while (cells->fresh > 1 && !cells->refs[cells->fresh - 1]) cells->fresh--;
+    for (cell_id cell = cells->fresh - 1; cell; cell--)
+        if (!cells->refs[cell]) cells->freed[cells->freed_count++] = cell;
+}
+
+tensord_status cells_grow(struct cells *cells, struct storage *given, struct pool *pool,
+                          struct runner *runner) {
     int64_t count = cells_grown(cells);
     int64_t bytes = 0;
     if (count > UINT32_MAX || __builtin_mul_overflow(count - cells->count, cells->width, &bytes) ||
@@ -41,7 +57,8 @@ tensord_status cells_grow(struct cells *cells, struct pool *pool, struct runner 
     TRY(array_resize(&cells->refs, count, sizeof *cells->refs));
     TRY(array_resize(&cells->freed, count, sizeof *cells->freed));
     struct storage **block = &cells->blocks[cells->block_count];
-    TRY(pool_allocate(pool, 1, &bytes, runner, block));
+    if ((*block = storage_ref(given))) memset(cells->refs, 0, (size_t)count * sizeof *cells->refs);
+    else TRY(pool_allocate(pool, 1, &bytes, runner, block));
     if (!cells->block_count++ && !(*block)->device) memset((*block)->data, 0, (size_t)cells->width);
     cells->count = (cell_id)count;
     return TENSORD_OK;

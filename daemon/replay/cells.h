@@ -25,7 +25,13 @@ void cells_free(struct cells *cells);
 static inline int64_t cells_grown(const struct cells *cells) {
     return cells->count ? (int64_t)cells->count + cells->more_count : cells->first_count;
 }
-tensord_status cells_grow(struct cells *cells, struct pool *pool, struct runner *runner);
+// By a block that is `given`, or else by a new one.
+tensord_status cells_grow(struct cells *cells, struct storage *given, struct pool *pool,
+                          struct runner *runner);
+// Before the first block, if that is to be this one, which must be large enough.
+tensord_status cells_fit_block(struct cells *cells, const struct storage *block);
+// After the references to the cells of a given block have been counted.
+void cells_list_free(struct cells *cells);
 
 static inline int64_t cells_spare(const struct cells *cells) {
     return (int64_t)cells->freed_count + cells->count - cells->fresh;

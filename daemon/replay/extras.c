@@ -15,11 +15,19 @@ tensord_status extras_plan(struct node **extras, const char *name, tensord_dtype
     return add(extras, name, made);
 }
 
-tensord_status extras_add_block(struct node **extras, const char *name, struct storage *block) {
+static tensord_status add_block(struct node **extras, const char *name, struct storage *block) {
     AUTO_NODE struct node *leaf = NULL;
     TRY(leaf_new(TENSORD_UINT8, 1, &block->size, NULL, &leaf));
     leaf_place(leaf, block, block->data);
     return add(extras, name, leaf);
+}
+
+tensord_status extras_add_token(struct node **extras, const struct table *table) {
+    struct storage *token = NULL;
+    TRY(pool_allocate(table->pool, 1, &(int64_t){1}, &transient_threads, &token));
+    tensord_status status = add_block(extras, "token", token);
+    storage_unref(token);
+    return status;
 }
 
 tensord_status extras_plan_blocks(struct node **extras, const struct table *table,
@@ -30,7 +38,7 @@ tensord_status extras_plan_blocks(struct node **extras, const struct table *tabl
         for (int at = 0; at < table->groups[group].block_count; at++) {
             char name[24];
             snprintf(name, sizeof name, "%d", (int)count++);
-            TRY(extras_add_block(&blocks, name, table->groups[group].blocks[at]));
+            TRY(add_block(&blocks, name, table->groups[group].blocks[at]));
         }
     TRY(add(extras, "blocks", blocks));
     struct node *starts = NULL;

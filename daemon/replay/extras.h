@@ -12,5 +12,6 @@ tensord_status extras_plan(struct node **extras, const char *name, tensord_dtype
 tensord_status extras_plan_blocks(struct node **extras, const struct table *table,
                                   struct plan *plan);
 void extras_write_starts(struct node *extras, const struct table *table);
-// Adds a leaf over all of a block.
-tensord_status extras_add_block(struct node **extras, const char *name, struct storage *block);
+// Adds "token", a new block on the table's GPU. Its release, like that of any there, waits for the
+// client's work and outlasts its connection, so a pin can last as long as it does.
+tensord_status extras_add_token(struct node **extras, const struct table *table);

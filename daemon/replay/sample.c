@@ -52,7 +52,7 @@ static void release_copy(struct task *task) {
 
 static struct task *copy_task(struct request *request, struct replay *replay) {
     static const struct task_kind kind = {run_copy, finish_copy, release_copy};
-    struct task *task = task_new(request, &kind, sizeof(struct copying));
+    struct task *task = task_new(request->server, &kind, sizeof(struct copying));
     if (!task) return NULL;
     task->record = record_ref(replay->waiting.owner);
     struct copying *copying = task->work;
@@ -60,14 +60,12 @@ static struct task *copy_task(struct request *request, struct replay *replay) {
     return task;
 }
 
-// The client's kernel may read the rows for as long as the client has the token, a block whose
-// release, like that of any on a GPU, waits for its work and outlasts its connection.
 static tensord_status plan_for_client(struct copying *copying, int64_t words) {
     struct table *table = copying->drawing.table;
     struct node *leaf = NULL;
     table_reap_pins(table);
-    TRY(pool_allocate(table->pool, 1, &(int64_t){1}, &transient_threads, &copying->token));
-    TRY(extras_add_block(&copying->extras, "token", copying->token));
+    TRY(extras_add_token(&copying->extras, table));
+    copying->token = storage_ref(dict_find(copying->extras, "token")->storage);
     TRY(extras_plan_blocks(&copying->extras, table, &copying->plan));
     return extras_plan(&copying->extras, "picked", TENSORD_INT64, &(struct shape){1, {words}},
                        &copying->plan, &leaf);

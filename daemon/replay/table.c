@@ -16,10 +16,11 @@ static tensord_status fit_rows(struct table *table, int64_t count) {
     return priorities_fit(table, count);
 }
 
-static tensord_status grow(struct table *table, int64_t group, struct runner *runner) {
+static tensord_status grow(struct table *table, int64_t group, struct storage *given,
+                           struct runner *runner) {
     struct cells *cells = &table->groups[group];
     if (!group) TRY(fit_rows(table, cells_grown(cells)));
-    TRY(cells_grow(cells, table->pool, runner));
+    TRY(cells_grow(cells, given, table->pool, runner));
     const struct storage *block = cells->blocks[cells->block_count - 1];
     if (!table->memory.base || (uintptr_t)block->data < (uintptr_t)table->memory.base)
         table->memory = (struct cell_memory){block->data, block->device};
@@ -37,7 +38,8 @@ static tensord_status check_bookkeeping(const struct table *table) {
                 BYTES(bytes < 0x1p62 ? (int64_t)bytes : INT64_MAX), BYTES(available));
 }
 
-tensord_status table_allocate(struct table *table, struct pool *pool, struct runner *runner) {
+tensord_status table_allocate(struct table *table, struct pool *pool, struct storage *const *blocks,
+                              struct runner *runner) {
     const struct packing *packing = &table->packing;
     int64_t capacity = table->settings.capacity;
     table->pool = pool;
@@ -53,7 +55,8 @@ tensord_status table_allocate(struct table *table, struct pool *pool, struct run
     for (int group = packing->group_count - 1; group >= 0; group--) { // frames are the largest
         cells_init(&table->groups[group], packing->widths[group],
                    capacity + (group ? 2 * packing->frame_count : 0));
-        TRY(grow(table, group, runner));
+        if (blocks) TRY(cells_fit_block(&table->groups[group], blocks[group]));
+        TRY(grow(table, group, blocks ? blocks[group] : NULL, runner));
     }
     table->rows[0] = (struct row){-1};
     memset(table->frames, 0, (size_t)packing->frame_count * sizeof(cell_id));
@@ -90,8 +93,10 @@ tensord_status table_make_room(struct table *table, int64_t group, int64_t count
     if (cells_spare(cells) >= count) return TENSORD_OK;
     table_reap_pins(table);
     tensord_status status = TENSORD_OK;
-    while (!status && cells_spare(cells) < count) status = grow(table, group, &transient_threads);
-    for (; cells_spare(cells) < count && table->length; table->evicted_early++) table_evict(table);
+    while (!status && cells_spare(cells) < count)
+        status = grow(table, group, NULL, &transient_threads);
+    for (; cells_spare(cells) < count && table->length && !table->saves; table->evicted_early++)
+        table_evict(table);
     return cells_spare(cells) < count ? status : TENSORD_OK;
 }
 

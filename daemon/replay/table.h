@@ -62,6 +62,7 @@ struct table {
     int64_t bucket_mask;
     int64_t samples_left; // if there is a most for each row
     int64_t evicted_early;
+    int saves; // under way; each has pinned every row
 
     struct pyramid priorities; // for the largest, if they matter
     cell_id *heap;             // for the lowest, if that is the one to go
@@ -70,7 +71,9 @@ struct table {
 };
 
 // On any thread, once the settings and the packing are there. table_free must follow anyway.
-tensord_status table_allocate(struct table *table, struct pool *pool, struct runner *runner);
+// `blocks` is NULL, or has the first block of each group with its cells as they were saved.
+tensord_status table_allocate(struct table *table, struct pool *pool, struct storage *const *blocks,
+                              struct runner *runner);
 void table_free(struct table *table);
 int64_t table_bytes(const struct table *table);
 

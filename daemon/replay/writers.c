@@ -258,6 +258,7 @@ void writers_set_limited(struct replay *replay) {
 static void writer_end(struct lease *lease) {
     struct row_writer *writer = (struct row_writer *)lease;
     struct record *record = writer->replay->waiting.owner;
+    writer->ring->is_closed = 1;
     writers_drain(writer->replay);
     writer->is_closed = true;
     if (writer->read == writer->written) writer_free(writer);

@@ -7,25 +7,10 @@
 // Of ids and priorities in one message.
 enum { UPDATED_AT_ONCE = 1 << 16 };
 
-static void write_key(struct writer *writer, tensord_key key) {
-    size_t depth = 0;
-    while (key && key[depth]) depth++;
-    write_list(writer, depth);
-    for (size_t at = 0; at < depth; at++) write_string(writer, key[at]);
-}
-
 static void write_options(struct writer *writer, const tensord_replay_options *options) {
     write_settings(writer, &options->settings);
     write_limits(writer, &options->limits);
-    write_list(writer, options->rule_count);
-    for (size_t at = 0; at < options->rule_count; at++) {
-        const tensord_key_rule *rule = &options->rules[at];
-        write_list(writer, 4);
-        write_uint(writer, rule->kind);
-        write_key(writer, rule->key);
-        write_key(writer, rule->base);
-        write_int(writer, rule->frames);
-    }
+    write_rules(writer, options->rules, options->rule_count);
     if (options->seed) write_uint(writer, *options->seed);
     else write_nil(writer);
     if (options->device) write_gpu(writer, options->device);

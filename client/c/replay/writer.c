@@ -195,6 +195,10 @@ static tensord_status write_steps(tensord_writer *writer, struct steps *steps) {
             return status;
         }
         commit(writer, count);
+        // The daemon says so before its last look, so a row for which this returns has been seen.
+        if (writer->ring->is_closed)
+            return FAIL(TENSORD_E_DISCONNECTED, "the daemon at %s has stopped",
+                        QUOTED(writer->replay->store->socket));
     }
     return TENSORD_OK;
 }

@@ -121,7 +121,7 @@ PyMODINIT_FUNC PyInit__native(void) {
     static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "tensord._native", NULL, -1, functions};
     tensord_set_hooks(&(tensord_hooks){release_gil, acquire_gil, signal_raised, framework_stream});
     AUTO_OBJECT PyObject *module = arrays_init() ? PyModule_Create(&definition) : NULL;
-    PyTypeObject *service_type = module ? add_type(module, &service_spec, NULL) : NULL;
+    service_type = module ? add_type(module, &service_spec, NULL) : NULL;
     if (!service_type || !add_type(module, &queue_spec, service_type) ||
         !(replay_type = add_type(module, &replay_spec, service_type)) ||
         !add_type(module, &writer_spec, NULL) || !add_type(module, &epochs_spec, NULL) ||

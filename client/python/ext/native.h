@@ -222,7 +222,7 @@ extern PyType_Spec store_spec;
 
 #define SERVICE_FLAGS (Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_DISALLOW_INSTANTIATION)
 extern PyType_Spec stream_spec, epochs_spec, service_spec, queue_spec, replay_spec, writer_spec;
-extern PyTypeObject *replay_type;
+extern PyTypeObject *service_type, *replay_type;
 // Without its stream as yet. A negative timeout is the thread's.
 Stream *stream_blank(struct home home, double timeout);
 // Takes over `value`.

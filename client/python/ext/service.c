@@ -1,6 +1,8 @@
 // What the bases of tensord.Queue and tensord.ReplayBuffer have in common.
 #include "native.h"
 
+PyTypeObject *service_type;
+
 PyObject *service_new(struct home home, tensord_value *value) {
     AUTO_OBJECT PyObject *type =
         PySequence_GetItem(service_classes, tensord_kind_of(value) - TENSORD_QUEUE);

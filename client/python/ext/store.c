@@ -121,6 +121,41 @@ static PyObject *get_or_create_method(Store *self, PyObject *arguments) {
     return handle;
 }
 
+static PyObject *save_method(Store *self, PyObject *arguments) {
+    (void)self;
+    PyObject *object = NULL;
+    const char *path = NULL;
+    if (!PyArg_ParseTuple(arguments, "Oy", &object, &path)) return NULL;
+    if (PyObject_TypeCheck(object, handle_type))
+        return none_if(tensord_save(((Handle *)object)->value, path));
+    if (PyObject_TypeCheck(object, service_type))
+        return none_if(tensord_save(((Service *)object)->value, path));
+    return fail(TENSORD_E_TYPE,
+                "save takes a name, or a TensorDict, queue or replay buffer of a store's");
+}
+
+static PyObject *load_method(Store *self, PyObject *arguments) {
+    PyObject *objects[3]; // the name, the batch size and the keys
+    const char *path = NULL;
+    const char *name = NULL;
+    tensord_load_options options = {0};
+    AUTO_INTS struct ints sizes = {0};
+    AUTO_BLOCK void *keys = NULL;
+    if (!PyArg_ParseTuple(arguments, "OyOOi", &objects[0], &path, &objects[1], &objects[2],
+                          &options.device) ||
+        (objects[0] != Py_None && !parse_name(objects[0], &name)) ||
+        (objects[1] != Py_None && !parse_ints(objects[1], &sizes)) ||
+        (objects[2] != Py_None && !parse_keys(objects[2], &keys, &options.key_count)))
+        return NULL;
+    options.moves = options.device != TENSORD_ANY_DEVICE;
+    options.keys = keys;
+    options.batch_size = sizes.values;
+    options.ndim = (int)sizes.count;
+    tensord_value *value = NULL;
+    tensord_status status = tensord_load(self->store, name, path, &options, &value);
+    return handle_result(home_of(self), status, value);
+}
+
 static PyObject *redeem_method(Store *self, PyObject *arguments) {
     const char *ticket = NULL;
     Py_ssize_t length = 0;
@@ -224,6 +259,8 @@ static PyMethodDef methods[] = {
     {"_get_or_create", METHOD(get_or_create_method), METH_VARARGS, NULL},
     {"_queue", METHOD(store_queue), METH_VARARGS, NULL},
     {"_replay", METHOD(store_replay), METH_VARARGS, NULL},
+    {"_save", METHOD(save_method), METH_VARARGS, NULL},
+    {"_load", METHOD(load_method), METH_VARARGS, NULL},
     {"_redeem", METHOD(redeem_method), METH_VARARGS, NULL},
     {"_pause_reclaiming", METHOD(pause_reclaiming_method), METH_O, NULL},
     {"_owns", METHOD(owns_method), METH_O, NULL},

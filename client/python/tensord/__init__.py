@@ -2,7 +2,7 @@
 
 from tensord import _arrays, _errors, _native, _sharing
 from tensord._devices import stream
-from tensord._errors import Deserted, Disconnected, Error, Finished, StoreFull, Timeout
+from tensord._errors import BadFile, Deserted, Disconnected, Error, Finished, StoreFull, Timeout
 from tensord._join import cat, dense_stack_tds, lazy_stack, maybe_dense_stack, stack
 from tensord._loader import Loader
 from tensord._native import Leaf
@@ -15,6 +15,7 @@ from tensord._waiting import timeout
 
 __version__ = _native.VERSION
 __all__ = [
+    "BadFile",
     "Deserted",
     "Disconnected",
     "Error",

@@ -28,6 +28,10 @@ class Deserted(Error, RuntimeError):
     """A producer or a worker has died, or every subscriber has gone."""
 
 
+class BadFile(Error, ValueError):
+    """A file is damaged, or is not what its name says."""
+
+
 class BadKey(Error, KeyError):
     """A key or name is missing, or is in the way."""
 
@@ -94,4 +98,5 @@ BY_STATUS: tuple[type[Error], ...] = (
     DeviceError,
     Finished,
     Deserted,
+    BadFile,
 )

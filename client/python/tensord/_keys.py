@@ -8,6 +8,11 @@ from tensord._native import Handle
 Key = str | tuple[Any, ...]
 
 
+def key_tuple(keys: Iterable[Key] | None) -> tuple[Key, ...] | None:
+    """A lone string is one key, not its letters."""
+    return None if keys is None else (keys,) if isinstance(keys, str) else tuple(keys)
+
+
 class KeysView(Set[Key]):
     """The keys of a TensorDict as they are now. `in` takes constant time."""
 

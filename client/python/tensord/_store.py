@@ -8,11 +8,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from tensord import _dataset, _native, _replay
+from tensord import _dataset, _files, _native, _replay
 from tensord._arrays import load_framework
 from tensord._devices import destination, device_number
 from tensord._errors import BadKey, BadValue
-from tensord._keys import Key
+from tensord._keys import Key, key_tuple
 from tensord._loader import Loader
 from tensord._queue import Queue
 from tensord._tensordict import TensorDict
@@ -93,6 +93,8 @@ class Store(_native.Connection):
         """One caller runs `load()` while the others wait. Data under another `tag` is reloaded."""
         return within(timeout, self._get_or_create, name, load, "" if tag is None else str(tag))
 
+    save = _files.save
+    load = _files.load
     from_dataset = _dataset.from_dataset
     replay_buffer = _replay.replay_buffer
 
@@ -119,7 +121,7 @@ class Store(_native.Connection):
         sharing = batch_size, shuffle, drop_last, int(seed), rank, world_size
         if world_size < 1:
             raise BadValue(f"world_size cannot be {world_size}")
-        chosen = None if keys is None else (keys,) if isinstance(keys, str) else tuple(keys)
+        chosen = key_tuple(keys)
         place = destination(device, pin_memory)
         epochs = within(timeout, _native.Epochs, self, source, *sharing, chosen, weights, *place)
         order = "weighted" if weights is not None else "shuffled" if shuffle else "sequential"

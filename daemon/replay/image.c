@@ -1,0 +1,270 @@
+// A buffer as a snapshot. Cells keep their numbers, since the order of draws depends on them.
+#include "daemon/replay/buffer.h"
+#include "daemon/replay/extras.h"
+#include "daemon/replay/priorities.h"
+#include "daemon/snapshots.h"
+
+// The leaves of the second tree. Each has a row for each live row, oldest first.
+// X(name, dtype, type, values in a row)
+#define COLUMNS(X)                                                                                 \
+    X(cell, UINT32, cell_id, 1)                                                                    \
+    X(id, INT64, int64_t, 1)                                                                       \
+    X(priority, FLOAT64, double, 1)                                                                \
+    X(previous, UINT32, cell_id, 1)                                                                \
+    X(place, UINT32, uint32_t, 1)                                                                  \
+    X(samples, UINT32, uint32_t, 1)                                                                \
+    X(is_terminal, UINT8, uint8_t, 1)                                                              \
+    X(frames, UINT32, cell_id, packing->frame_count)                                               \
+    X(rewards, FLOAT64, double, packing->reward_count)
+
+struct columns {
+#define DECLARE(name, dtype, type, width) type *name;
+    COLUMNS(DECLARE)
+};
+
+static tensord_status add_column(struct node **tree, const char *name, tensord_dtype dtype,
+                                 int64_t width, void *values) {
+    AUTO_NODE struct node *leaf = NULL;
+    TRY(leaf_new(dtype, 2, (int64_t[]){(*tree)->shape[0], width}, NULL, &leaf));
+    struct storage *storage = storage_on_heap(leaf_bytes(leaf));
+    if (!storage) return FAIL_NOMEM();
+    leaf_place(leaf, storage, storage->data);
+    storage_unref(storage);
+    *(char **)values = leaf->data;
+    return dict_put(tree, name, leaf);
+}
+
+static tensord_status begin_lists(const struct table *table, struct image *image) {
+    TRY(image_add_lists(image, table->packing.group_count));
+    for (int group = 0; group < image->list_count; group++) {
+        const struct cells *cells = &table->groups[group];
+        int64_t *addresses = arena_take(&image->arena, cells->fresh, sizeof *addresses);
+        if (!addresses) return FAIL_NOMEM();
+        int64_t zeros = table_address(table, group, 0); // for the cells of rows that have gone
+        for (cell_id cell = 0; cell < cells->fresh; cell++) addresses[cell] = zeros;
+        int64_t room = cells->fresh > cells->first_count ? cells->fresh : cells->first_count;
+        image->lists[group] = (struct cell_list){table->memory, addresses, cells->fresh,
+                                                 cells->width, room * cells->width};
+    }
+    return TENSORD_OK;
+}
+
+static void list_cell(const struct table *table, struct image *image, uint32_t group,
+                      cell_id cell) {
+    ((int64_t *)image->lists[group].addresses)[cell] = table_address(table, group, cell);
+}
+
+static void freeze_rows(struct table *table, const struct columns *columns, struct image *image,
+                        struct pin *pin) {
+    const struct packing *packing = &table->packing;
+    int64_t at = 0;
+    for (cell_id cell = table->oldest; cell; cell = table->rows[cell].newer, at++) {
+        const struct row *row = &table->rows[cell];
+        columns->cell[at] = cell;
+        columns->id[at] = row->id;
+        columns->priority[at] = row->priority;
+        columns->previous[at] = row->previous;
+        columns->place[at] = row->place;
+        columns->samples[at] = row->samples;
+        columns->is_terminal[at] = row->is_terminal;
+        for (int frame = 0; frame < packing->frame_count; frame++) {
+            columns->frames[at * packing->frame_count + frame] = table_frames(table, cell)[frame];
+            list_cell(table, image, table_frame_group(table, frame),
+                      table_frames(table, cell)[frame]);
+        }
+        for (int64_t part = 0; part < packing->reward_count; part++)
+            columns->rewards[at * packing->reward_count + part] =
+                table->rewards[cell * packing->reward_count + part];
+        list_cell(table, image, 0, cell);
+        table->groups[0].refs[cell]++;
+        pin->cells[pin->count++] = (struct pinned){0, cell};
+    }
+}
+
+static tensord_status freeze_table(struct table *table, struct image *image, void **held) {
+    const struct packing *packing = &table->packing;
+    AUTO_NODE struct node *tree = NULL;
+    struct columns columns;
+    TRY(dict_new(1, &table->length, NULL, &tree));
+#define ADD(name, dtype, type, width)                                                              \
+    TRY(add_column(&tree, #name, TENSORD_##dtype, width, &columns.name));
+    COLUMNS(ADD)
+    TRY(node_list_add(&image->trees, node_ref(packing->model)));
+    TRY(node_list_add(&image->trees, node_take(&tree)));
+    TRY(begin_lists(table, image));
+    if (!(*held = pin_new(table->length))) return FAIL_NOMEM();
+    freeze_rows(table, &columns, image, *held);
+    table->saves++;
+    return TENSORD_OK;
+}
+
+tensord_status replay_freeze(struct service *service, struct image *image, void **held) {
+    struct replay *replay = (struct replay *)service;
+    struct table *table = replay->table;
+    struct writer writer;
+    frame_begin(&writer, &image->state);
+    write_list(&writer, 10);
+    write_settings(&writer, &replay->settings);
+    write_limits(&writer, &replay->limits);
+    write_rules(&writer, replay->rules.items, replay->rules.count);
+    write_uint(&writer, replay->key);
+    write_uint(&writer, replay->drawn);
+    write_double(&writer, replay->credit);
+    write_bool(&writer, replay->has_episodes);
+    write_ints(&writer, 2, (int64_t[]){replay->sampled, replay->stale_updates});
+    if (table)
+        write_ints(&writer, 3, (int64_t[]){table->next_id, table->unseen, table->evicted_early});
+    else write_nil(&writer);
+    if (replay->on_gpu && !table) write_bytes(&writer, &replay->gpu, sizeof replay->gpu);
+    else write_nil(&writer);
+    TRY(frame_end(&writer));
+    return table ? freeze_table(table, image, held) : TENSORD_OK;
+}
+
+void replay_unfreeze(struct service *service, void *held, struct storage *token) {
+    struct replay *replay = (struct replay *)service;
+    replay->table->saves--;
+    table_unpin(replay->table, held, token);
+    replay_stir(replay);
+}
+
+tensord_status replay_describe_cells(struct server *server, const struct frozen *frozen,
+                                     struct node **extras) {
+    const struct table *table = ((struct replay *)frozen->record->service)->table;
+    const struct image *image = &frozen->image;
+    AUTO_PLAN struct plan plan = task_plan(server, INT64_MAX);
+    int64_t total = 0;
+    for (int at = 0; at < image->list_count; at++) total += image->lists[at].count;
+    struct node *addresses = NULL;
+    TRY(extras_add_token(extras, table));
+    TRY(extras_plan_blocks(extras, table, &plan));
+    TRY(extras_plan(extras, "addresses", TENSORD_INT64, &(struct shape){1, {total}}, &plan,
+                    &addresses));
+    TRY(task_place(server, &plan, NULL));
+    extras_write_starts(*extras, table);
+    char *next = addresses->data;
+    for (const struct cell_list *list = image->lists; list < image->lists + image->list_count;
+         list++)
+        next = mempcpy(next, list->addresses, (size_t)list->count * sizeof *list->addresses);
+    return TENSORD_OK;
+}
+
+#define FAIL_ROW() FAIL(TENSORD_E_DAMAGED, "a row does not fit in with the others")
+
+static tensord_status find_column(const struct node *tree, const char *name, tensord_dtype dtype,
+                                  int64_t width, void *values) {
+    const struct node *leaf = is_lazy(tree) || tree->ndim != 1 ? NULL : dict_find(tree, name);
+    if (!leaf || !is_leaf(leaf) || leaf->dtype != dtype || leaf->device ||
+        !has_shape(leaf, 2, (int64_t[]){tree->shape[0], width}) || !leaf_is_contiguous(leaf))
+        return FAIL(TENSORD_E_DAMAGED, "it lacks the column %s", name);
+    *(char **)values = leaf->data;
+    return TENSORD_OK;
+}
+
+// A client may be able to write to the columns, so each value is read once.
+#define ONCE(value) (*(volatile __typeof__(value) *)&(value))
+
+static tensord_status thaw_row(struct table *table, const struct columns *columns, int64_t at) {
+    const struct packing *packing = &table->packing;
+    const struct cells *cells = &table->groups[0];
+    cell_id cell = ONCE(columns->cell[at]);
+    cell_id previous = ONCE(columns->previous[at]);
+    int64_t id = ONCE(columns->id[at]);
+    double priority = ONCE(columns->priority[at]);
+    uint32_t samples = ONCE(columns->samples[at]);
+    if (!cell || cell >= cells->count || cells->refs[cell] || id < table->next_id ||
+        id > MAX_ELEMENTS ||
+        (previous &&
+         (previous >= cells->count || !cells->refs[previous] || table->rows[previous].next)) ||
+        (samples && samples >= table->settings.max_samples) || priority_check(priority))
+        return FAIL_ROW();
+    for (int frame = 0; frame < packing->frame_count; frame++) {
+        cell_id own = table_frames(table, cell)[frame] =
+            ONCE(columns->frames[at * packing->frame_count + frame]);
+        struct cells *frames = &table->groups[table_frame_group(table, frame)];
+        if (!own || own >= frames->count) return FAIL_ROW();
+        frames->refs[own]++;
+    }
+    for (int64_t part = 0; part < packing->reward_count; part++)
+        table->rewards[cell * packing->reward_count + part] =
+            columns->rewards[at * packing->reward_count + part];
+    cells->refs[cell] = 1;
+    table->rows[cell] = (struct row){.samples = samples, .is_terminal = columns->is_terminal[at]};
+    table->next_id = id;
+    table_insert(table, cell, previous, priority);
+    table->samples_left -= samples;
+    return TENSORD_OK;
+}
+
+static tensord_status thaw_rows(struct table *table, const struct node *tree,
+                                const int64_t *counts) {
+    const struct packing *packing = &table->packing;
+    struct columns columns;
+#define FIND(name, dtype, type, width)                                                             \
+    TRY(find_column(tree, #name, TENSORD_##dtype, width, &columns.name));
+    COLUMNS(FIND)
+    int64_t length = tree->shape[0];
+    if (length > table->settings.capacity) return FAIL_ROW();
+    for (int64_t at = 0; at < length; at++) TRY(thaw_row(table, &columns, at));
+    int64_t at = 0;
+    for (cell_id cell = table->oldest; cell; cell = table->rows[cell].newer) {
+        uint32_t place = ONCE(columns.place[at++]);
+        if (place >= length) return FAIL_ROW();
+        table_swap_places(table, table->rows[cell].place, place);
+    }
+    if (counts[0] < table->next_id || counts[0] > MAX_ELEMENTS || counts[1] < 0 ||
+        counts[1] > length)
+        return FAIL_ROW();
+    table->next_id = counts[0];
+    table->unseen = counts[1];
+    table->evicted_early = counts[2];
+    for (int group = 0; group < packing->group_count; group++)
+        cells_list_free(&table->groups[group]);
+    return TENSORD_OK;
+}
+
+static tensord_status thaw_table(struct replay *replay, const struct image *image,
+                                 const int64_t *counts) {
+    struct table *table = replay->table = calloc(1, sizeof *table);
+    if (!table) return FAIL_NOMEM();
+    TRY(replay_lay_out(replay, image->trees.nodes[0], table));
+    if (image->list_count != table->packing.group_count)
+        return FAIL(TENSORD_E_DAMAGED, "it lacks cells");
+    struct storage *blocks[MAX_FRAMES + 1];
+    int device = image->lists[0].block->device;
+    for (int group = 0; group < image->list_count; group++) {
+        blocks[group] = image->lists[group].block;
+        if (blocks[group]->device != device)
+            return FAIL(TENSORD_E_DAMAGED, "its cells are on several devices");
+    }
+    replay->on_gpu = device;
+    if (device) TRY(gpu_uuid_of(device, &replay->gpu));
+    TRY(table_allocate(table, replay->server->pools[device], blocks, NULL));
+    return thaw_rows(table, image->trees.nodes[1], counts);
+}
+
+tensord_status replay_thaw(struct server *server, const struct image *image, struct reader state,
+                           struct service **service) {
+    struct replay *replay = replay_new(server);
+    if (!replay) return FAIL_NOMEM();
+    *service = &replay->service;
+    TRY(read_settings(&state, &replay->settings));
+    TRY(read_limits(&state, &replay->limits));
+    TRY(read_rules(&state, &replay->rules));
+    replay->key = read_uint(&state);
+    replay->drawn = read_uint(&state);
+    replay->credit = read_double(&state);
+    replay->has_episodes = read_bool(&state);
+    int64_t counts[3] = {0};
+    read_ints(&state, 2, counts);
+    replay->sampled = counts[0] & (MAX_ELEMENTS - 1);
+    replay->stale_updates = counts[1] & (MAX_ELEMENTS - 1);
+    bool is_sized = !skip_nil(&state);
+    if (is_sized) read_ints(&state, 3, counts);
+    replay->on_gpu = !skip_nil(&state);
+    if (replay->on_gpu) read_gpu(&state, &replay->gpu);
+    state.failed |= image->trees.count != 2 * is_sized;
+    TRY(read_end(&state, "replay buffer"));
+    TRY(replay_check_options(replay));
+    return is_sized ? thaw_table(replay, image, counts) : TENSORD_OK;
+}
