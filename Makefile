@@ -203,4 +203,5 @@ $(BUILD)/%.tidy: %.c $(filter %.h,$(C_FILES)) .clang-tidy
 	@touch $@
 
 -include tests/gpu.mk
+-include systemd/install.mk
 -include $(shell find $(BUILD) -maxdepth 5 -name '*.d' -not -path '$(BUILD)/?san/*' 2>/dev/null)
