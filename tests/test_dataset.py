@@ -189,3 +189,10 @@ def test_eight_ranks_load_it_once(store, folder):
             f"{store.get('train', timeout=30).version} 499500\n"
         }
     assert log.read_text() == "loaded\n"
+
+
+def test_a_tuple_inside_an_item_becomes_nested_keys(store):
+    items = [((np.ones(2, np.float32), np.arange(2)), (row, row)) for row in range(3)]
+    data = store.from_dataset(items, keys=["views", "pair"], progress=False)
+    assert [data["views", key].dtype for key in "01"] == [np.float32, np.int64]
+    assert data["pair"].shape == (3, 2)

@@ -542,3 +542,23 @@ def test_a_stopped_or_killed_reader_holds_up_nobody(store):
         td.fill_("x", 1)
         assert sum(batch["x"].sum() for batch in store.loader("data", 16)) == 640
     used_becomes(store, before)
+
+
+def test_a_look_at_a_batch_on_one_rank_keeps_the_ranks_in_step(store):
+    source = numbered(store, 100)
+    ranks = [store.loader(source, 10, shuffle=True, rank=rank, world_size=2) for rank in range(2)]
+    for _ in range(3):
+        next(iter(ranks[0]))
+        iter(ranks[1])
+        assert sorted(row for rank in ranks for batch in rank for row in batch.ids) == [*range(100)]
+    assert len({tuple(next(iter(ranks[0])).ids) for _ in range(6)}) == 3
+
+
+def test_a_loader_s_options_are_checked_by_name(store):
+    loader = store.loader(numbered(store, 10))
+    with pytest.raises(AttributeError, match="batch_size is fixed"):
+        loader.batch_size = 5
+    with pytest.raises(TypeError, match="rank must be an integer"):
+        store.loader(numbered(store, 10), rank="0")
+    with pytest.raises(TypeError, match="from_dataset"):
+        store.loader([1, 2, 3])

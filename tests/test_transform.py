@@ -202,7 +202,7 @@ def test_workers_end_with_the_consumer(store, daemon, end):
         import multiprocessing, signal
         signal.signal(signal.SIGINT, signal.default_int_handler)
         def transform(batch):
-            time.sleep(100 * (sys.argv[2] == "ctrl-c" and int(batch.ids[0])))
+            time.sleep(100 * (sys.argv[2] in ("ctrl-c", "kill") and int(batch.ids[0])))
             return batch
         store = tensord.connect(sys.argv[1])
         batches = iter(store.loader("data", 2, transform=transform, num_workers=2))
@@ -290,3 +290,20 @@ def test_two_loaders_with_workers_at_once(store):
     pairs = list(zip(first, second, strict=True))
     assert listed(a for a, _ in pairs) == listed(b for _, b in pairs)
     assert len(pairs) == ROWS // 2
+
+
+def test_workers_fall_back_to_a_shorter_lead_in_a_nearly_full_store():
+    with tensord.launch(memory="25MiB") as store:
+        source = store.zeros({"x": np.zeros(1 << 20, np.uint8)}, [16])
+        loader = store.loader(source, 2, transform=lambda batch: batch, num_workers=4)
+        assert [int(batch.ids[0]) for batch in loader] == list(range(0, 16, 2))
+
+
+def test_what_a_worker_prints_reaches_a_pipe():
+    code = """
+        sys.stdout = open(1, "w", closefd=False)
+        store = tensord.launch()
+        source = store.zeros({"x": 0}, [4])
+        list(store.loader(source, 1, transform=lambda b: print("seen") or b, num_workers=2))
+    """
+    assert output_of(code).split() == ["seen"] * 4

@@ -125,7 +125,8 @@ static tensord_status check_sharing(const struct sharing *sharing, int64_t rank)
 tensord_status tensord_loader_new(tensord_store *store, const char *name, tensord_value *value,
                                   const tensord_loader_options *options, tensord_loader **loader) {
     if (!name && !(value && value->store))
-        return FAIL(TENSORD_E_TYPE, "a loader's source is a name, or data that is in a store");
+        return FAIL(TENSORD_E_TYPE, "a loader's source is a name, or data that is in a store; "
+                                    "from_dataset or put brings it there");
     CLEANUP(loader_drop) tensord_loader *made = malloc(sizeof *made);
     if (!made) return FAIL_NOMEM();
     *made = (tensord_loader){1,
@@ -180,7 +181,7 @@ tensord_status tensord_loader_seek(tensord_loader *loader, const tensord_positio
     }
     values_lock();
     loader->position = *position;
-    loader->has_begun = false;
+    loader->has_begun = loader->was_peek = false;
     loader->current++;
     values_unlock();
     return TENSORD_OK;
@@ -188,7 +189,7 @@ tensord_status tensord_loader_seek(tensord_loader *loader, const tensord_positio
 
 tensord_status tensord_loader_set_epoch(tensord_loader *loader, int64_t epoch) {
     values_lock();
-    bool is_there = !loader->has_begun && loader->position.epoch == epoch;
+    bool is_there = (!loader->has_begun || loader->was_peek) && loader->position.epoch == epoch;
     tensord_position start = {loader->position.seed, epoch};
     values_unlock();
     return is_there ? TENSORD_OK : tensord_loader_seek(loader, &start);

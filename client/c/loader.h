@@ -20,7 +20,10 @@ struct tensord_loader {
 
     // Guarded by the values' lock.
     tensord_position position;
-    bool has_begun;   // a pass has started at `position` or got there, so the next starts anew
+    bool has_begun; // a pass has started at `position` or got there, so the next starts anew
+    // The last pass was only a look, so the next starts where that one did.
+    bool was_peek, follows_peek;
+    tensord_position start;
     uint64_t current; // which pass may move `position`
 };
 

@@ -129,8 +129,21 @@ static void note_ended(tensord_stream *stream) {
     report(pass, loader_next_epoch(pass->loader, &pass->position), false);
 }
 
+// One rank that looks at a first batch must not end up an epoch ahead of the others. A program that
+// takes every batch that way must still get on, so two looks in a row do count.
+static void note_left(const struct pass *pass) {
+    tensord_loader *loader = pass->loader;
+    values_lock();
+    int64_t taken = pass->position.step - loader->start.step;
+    if (pass->number && loader->current == pass->number && pass->stream.left)
+        loader->was_peek =
+            !taken || (taken == 1 && loader->sharing.world_size > 1 && !loader->follows_peek);
+    values_unlock();
+}
+
 static void pass_destroy(tensord_stream *stream) {
     struct pass *pass = (struct pass *)stream;
+    note_left(pass);
     snapshot_free(&pass->tree);
     tensord_free(pass->source);
     tensord_loader_free(pass->loader);
@@ -187,12 +200,15 @@ static tensord_status take_position(struct pass *pass) {
     tensord_loader *loader = pass->loader;
     int64_t length = pass->tree.node->shape[0];
     pass->position = loader->position;
-    if (loader->has_begun) pass->position = loader_next_epoch(loader, &loader->position);
+    if (loader->was_peek) pass->position = loader->start;
+    else if (loader->has_begun) pass->position = loader_next_epoch(loader, &loader->position);
     if (pass->position.rows < 0 && pass->position.length != length) pass->position.rows = 0;
     TRY(loader_steps(loader, &pass->position, length, &pass->stream.left));
     pass->position.length = length;
     pass->number = ++loader->current;
-    loader->position = pass->position;
+    loader->start = loader->position = pass->position;
+    loader->follows_peek = loader->was_peek;
+    loader->was_peek = false;
     loader->has_begun = true;
     return TENSORD_OK;
 }

@@ -139,6 +139,7 @@ static tensord_status await_first(tensord_stream *stream) {
     if (!status || is_callers(status)) return status;
     drop_orders(stream, true);
     stream->ahead = 0;
+    stream->most_ahead /= 2; // in case the lead is what fills the store
     TRY(add_order(stream));
     return collect_first(stream, true);
 }

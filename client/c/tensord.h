@@ -432,7 +432,8 @@ tensord_status tensord_loader_seek(tensord_loader *loader, const tensord_positio
 tensord_status tensord_loader_set_epoch(tensord_loader *loader, int64_t epoch);
 
 // Makes batches in the daemon's place, to transform them. Serial numbers grow, and one that is
-// passed over by `collect` is not wanted any more. Without `waits`, that may give NULL.
+// passed over by `collect` is not wanted any more. Without `waits`, that may give NULL. With it,
+// NULL has the batch ordered once more, alone.
 typedef struct tensord_maker {
     void *context;
     int ahead; // how many batches to order before they are needed

@@ -201,6 +201,9 @@ bool parse_value(PyObject *object, PyObject *key, enum framework framework, Keep
 
 bool parse_data(PyObject *object, PyObject *batch_size, enum framework framework, Keeper *keeper,
                 tensord_value **data) {
+    if (PyTuple_Check(object) || PyList_Check(object))
+        return fail(TENSORD_E_TYPE,
+                    "the data must be a dict of arrays or a TensorDict, not a tuple or list");
     if (!parse_value(object, Py_None, framework, keeper, data)) return false;
     if (tensord_kind_of(*data) == TENSORD_LEAF)
         return fail(TENSORD_E_TYPE,

@@ -28,7 +28,13 @@ def _entries(item: Any, keys: Sequence[str] | None) -> Any:
     names = keys or getattr(item, "_fields", None) or [str(at) for at in range(len(parts))]
     if len(names) != len(parts):
         raise BadValue(f"{len(names)} keys for an item of {len(parts)} parts")
-    return dict(zip(names, parts, strict=True))
+    return {name: _nested(part) for name, part in zip(names, parts, strict=True)}
+
+
+def _nested(part: Any) -> Any:
+    """A tuple of arrays, such as two views of an image, keeps each dtype under its own key."""
+    has_arrays = isinstance(part, tuple) and any(not isinstance(x, (int, float)) for x in part)
+    return _entries(part, None) if has_arrays else part
 
 
 @dataclass

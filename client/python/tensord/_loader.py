@@ -32,6 +32,11 @@ class Loader:
         if self.transform is not None and not callable(self.transform):
             raise BadType(f"transform must be callable, not {type(self.transform).__name__}")
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("order", "batch_size", "rank", "world_size") and name in vars(self):
+            raise AttributeError(f"{name} is fixed: make a new loader, and load this one's state")
+        super().__setattr__(name, value)
+
     def __iter__(self) -> "_native.Stream":
         arguments: list[Any] = [native_timeout(self._timeout)]
         if self.transform is not None:

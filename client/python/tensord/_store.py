@@ -11,7 +11,7 @@ from typing import Any, Literal, Self
 from tensord import _dataset, _files, _native, _replay
 from tensord._arrays import load_framework
 from tensord._devices import destination, device_number
-from tensord._errors import BadKey, BadValue
+from tensord._errors import BadKey, BadType, BadValue
 from tensord._keys import Key, key_tuple
 from tensord._loader import Loader
 from tensord._queue import Queue
@@ -118,6 +118,10 @@ class Store(_native.Connection):
         multiprocessing_context: Any = None,
     ) -> Loader:
         """Epochs of private batches. Over all ranks, each row comes once and steps are equal."""
+        numbers = {"batch_size": batch_size, "seed": seed, "rank": rank, "world_size": world_size}
+        for option, number in numbers.items():
+            if not hasattr(number, "__index__"):
+                raise BadType(f"{option} must be an integer, not {number!r}")
         sharing = batch_size, shuffle, drop_last, int(seed), rank, world_size
         if world_size < 1:
             raise BadValue(f"world_size cannot be {world_size}")

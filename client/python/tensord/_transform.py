@@ -7,7 +7,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from tensord._errors import BadType
+from tensord._errors import BadType, StoreFull
 from tensord._seeding import generators_kept, seed_all
 from tensord._tensordict import TensorDict
 from tensord._waiting import current_timeout
@@ -82,6 +82,7 @@ class InWorkers:
         self._rest = transform, rank
         self._count, self._context = count, context
         self._workers: Workers | None = None
+        self._orders = 0  # that these workers have had
         self.ahead = 2 * count
 
     def order(
@@ -90,7 +91,9 @@ class InWorkers:
         if not self._workers or self._workers.owner != os.getpid():
             recipe = Recipe(*self._rest, source)
             self._workers = Workers(source.store, self._count, recipe, self._context)
+            self._orders = 0
         self._workers.order(serial, _numbers(position, rows))
+        self._orders += 1
 
     def collect(self, serial: int, waits: bool) -> TensorDict | None:
         assert self._workers
@@ -98,7 +101,9 @@ class InWorkers:
             return None
         try:
             return self._workers.result(serial, current_timeout())
-        except BaseException:
+        except BaseException as error:
             self._workers.close()  # now, since a traceback keeps this alive; a retry starts anew
             self._workers = None
+            if isinstance(error, StoreFull) and self._orders > 1:  # perhaps only of those ahead
+                return None
             raise

@@ -5,6 +5,7 @@ import os
 import pickle
 import signal
 import sys
+import threading
 import time
 import traceback
 import weakref
@@ -49,8 +50,22 @@ def _packed(error: BaseException) -> bytes:
     return pickle.dumps((RuntimeError(f"{type(error).__name__}: {error}"), text))
 
 
+def _exit_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
+
+
+def _flush() -> None:
+    """A worker is ended without warning, so what it has printed must be out before each result."""
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(AttributeError, OSError, ValueError):
+            stream.flush()
+
+
 def _serve(work: Work, orders: Queue, results: Queue) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the consumer's to handle
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
     _native.set_timeout(-1)
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)  # its thread pool does not survive a fork
@@ -60,9 +75,11 @@ def _serve(work: Work, orders: Queue, results: Queue) -> None:
             numbers = order.leaf("numbers").numpy()
             try:
                 made = work(numbers[1:])
+                _flush()
                 results.put({"serial": numbers[:1], "made": {} if made is None else made})
             except BaseException as error:
                 made = None
+                _flush()
                 results.put({"serial": numbers[:1], "error": _packed(error)})
             del order, numbers, made
 
