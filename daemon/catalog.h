@@ -18,6 +18,8 @@ struct service {
         // If this sets `*held`, even in a failure, `unfreeze` must follow. See daemon/snapshots.h.
         tensord_status (*freeze)(struct service *service, struct image *image, void **held);
         void (*unfreeze)(struct service *service, void *held, struct storage *token);
+        // Sets the figures of its kind, except `bytes`.
+        void (*describe)(const struct service *service, tensord_name_stats *stats);
     } *kind;
     struct waitlist *waiting;
 };

@@ -62,6 +62,8 @@ static tensord_status finish_derive(struct task *task, struct request *request) 
         TRY(check_stored(task->sources.nodes[at]));
         write_list(&request->writer, 2);
         reply_tree(request, task->sources.nodes[at]);
+        const struct node *result = task->sources.nodes[at];
+        task->server->meters.rows_gathered += result->ndim ? (uint64_t)result->shape[0] : 1;
     }
     return TENSORD_OK;
 }

@@ -103,7 +103,14 @@ static tensord_status fulfil(struct request *request, struct waiter *waiter) {
     return TENSORD_OK;
 }
 
-static const struct waiter_kind wish_kind = {sizeof(struct wish), fulfil};
+static const char *explain_wish(const struct waiter *waiter, const char **name) {
+    const struct wish *wish = (const struct wish *)waiter;
+    *name = wish->name.chars;
+    if (wish->claims) return "creator";
+    return wish->newer_than ? "version" : "name";
+}
+
+static const struct waiter_kind wish_kind = {sizeof(struct wish), fulfil, .explain = explain_wish};
 
 tensord_status serve_get(struct request *request) {
     struct wish wish = {{&wish_kind}};

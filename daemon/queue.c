@@ -28,6 +28,7 @@ struct queue {
     struct link subscribed;
     int64_t joined, dropped;
 
+    int64_t added, taken;
     uint64_t changes;
     int saves; // under way
 };
@@ -111,9 +112,20 @@ static void queue_unfreeze(struct service *service, void *held, struct storage *
     waitlist_stir(queue->server, &queue->waiting);
 }
 
+static void queue_describe(const struct service *service, tensord_name_stats *stats) {
+    const struct queue *queue = (const struct queue *)service;
+    stats->length = queue->length;
+    stats->capacity = queue->maxsize;
+    stats->added = queue->added;
+    stats->taken = queue->taken;
+    stats->producers = queue->producers;
+    stats->finished = queue->finished;
+    stats->subscribers = queue->subscribers;
+}
+
 static const struct service_kind queue_kind = {
-    TENSORD_QUEUE,       "queue",      queue_visit,   queue_destroy,
-    queue_count_changes, queue_freeze, queue_unfreeze};
+    TENSORD_QUEUE,       "queue",      queue_visit,    queue_destroy,
+    queue_count_changes, queue_freeze, queue_unfreeze, queue_describe};
 
 static struct queue *queue_new(struct server *server, int64_t maxsize, int64_t producers,
                                int64_t subscribers) {
@@ -253,6 +265,8 @@ static tensord_status attempt_push(struct request *request, struct waiter *waite
     TRY(start_producing(request->connection, queue));
     if (queue->length >= queue->maxsize) return STATUS_DEFER;
     TRY(add_item(queue, push->tree));
+    queue->added++;
+    queue->server->meters.items_put++;
     stir_after_item(queue, queue->length == queue->maxsize);
     write_nil(&request->writer);
     return TENSORD_OK;
@@ -264,7 +278,8 @@ static void release_push(struct waiter *waiter) {
 }
 
 tensord_status serve_push(struct request *request) {
-    static const struct waiter_kind kind = {sizeof(struct push), attempt_push, release_push};
+    static const struct waiter_kind kind = {sizeof(struct push), attempt_push, release_push,
+                                            "room"};
     struct record *record = NULL;
     AUTO_NODE struct node *given = NULL;
     TRY(read_service(request, &queue_kind, &record));
@@ -360,6 +375,8 @@ static tensord_status attempt_pop(struct request *request, struct waiter *waiter
     reply_tree(request, tree);
     if (request->writer.status) return TENSORD_OK; // the reply fails, and the item stays
     consumer->next = pass_item(queue, item);
+    queue->taken++;
+    queue->server->meters.items_taken++;
     stir_after_item(queue, !consumer->next);
     return TENSORD_OK;
 }
@@ -369,7 +386,7 @@ static void release_pop(struct waiter *waiter) {
 }
 
 tensord_status serve_pop(struct request *request) {
-    static const struct waiter_kind kind = {sizeof(struct pop), attempt_pop, release_pop};
+    static const struct waiter_kind kind = {sizeof(struct pop), attempt_pop, release_pop, "item"};
     struct lease *lease = NULL;
     TRY(read_lease(request, consumer_end, &lease));
     TRY(arguments_end(request));

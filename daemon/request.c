@@ -83,8 +83,10 @@ static void request_init(struct request *request, struct connection *connection,
     request->id = id;
 }
 
-void reply_begin(struct request *request, struct connection *connection, uint64_t id) {
+void reply_begin(struct request *request, struct connection *connection, uint64_t id,
+                 struct timing timing) {
     request_init(request, connection, id);
+    request->timing = timing;
     request->mark = ++connection->server->last_mark;
     request->grants = request->first_grants;
     request->grant_count = 0;
@@ -135,7 +137,9 @@ void reply_end(struct request *request, tensord_status status) {
     for (size_t at = 0; at < request->grant_count && status; at++)
         holds_release(&connection->holds, request->grants[at]);
     if (request->grants != request->first_grants) free(request->grants);
-    if (!status || status == STATUS_DEFER || status == STATUS_HANDED) return;
+    if (status == STATUS_DEFER || status == STATUS_HANDED) return;
+    meters_note_call(&request->server->meters, request->timing, status);
+    if (!status) return;
     if (status == TENSORD_E_FULL) stats_name_holders(request->server);
     if (write_failure(&connection->channel.out, request->id, status, error_message()))
         connection_dismiss(connection, TENSORD_E_NOMEM);
@@ -162,14 +166,16 @@ static tensord_status dispatch(struct connection *connection, struct reader fiel
     request.arguments = fields;
     if (!id) {
         request_init(&request, connection, id);
+        connection->server->meters.operations[op].calls++;
         return handlers[op](&request);
     }
+    bool is_ignored = connection->channel.hung_up || connection->server->stop.id;
     int fd = -1; // which would otherwise be taken for the next one that was sent
-    if (connection->channel.hung_up && op_infos[op].kind == OP_SENDS_FD &&
+    if (is_ignored && op_infos[op].kind == OP_SENDS_FD &&
         !channel_take_fd(&connection->channel, &fd))
         close(fd);
-    if (connection->channel.hung_up) return TENSORD_OK;
-    reply_begin(&request, connection, id);
+    if (is_ignored) return TENSORD_OK;
+    reply_begin(&request, connection, id, timing_from_now(op));
     reply_end(&request, handlers[op](&request));
     return TENSORD_OK;
 }

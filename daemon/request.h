@@ -10,6 +10,7 @@ struct request {
     struct connection *connection;
     struct server *server;
     uint64_t id;
+    struct timing timing;
     struct reader arguments;
     struct writer writer;
     uint64_t mark;
@@ -27,7 +28,8 @@ OPS(OP_HANDLER)
 tensord_status request_serve(struct connection *connection, struct slice body);
 
 // These bracket a reply. Any status but success takes back the value and its holds.
-void reply_begin(struct request *request, struct connection *connection, uint64_t id);
+void reply_begin(struct request *request, struct connection *connection, uint64_t id,
+                 struct timing timing);
 void reply_end(struct request *request, tensord_status status);
 tensord_status write_failure(struct buffer *buffer, uint64_t id, tensord_status status,
                              const char *message);

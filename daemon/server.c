@@ -7,6 +7,7 @@
 #include "daemon/gpus.h"
 #include "daemon/tasks.h"
 #include "daemon/tickets.h"
+#include "shm/host.h"
 
 // Idle memory goes back to the system after one to two of these.
 enum { TRIM_PERIOD_MS = 1500 };
@@ -162,8 +163,10 @@ tensord_status server_run(const struct server_options *options) {
     int failure = uv_loop_init(&server.loop);
     if (failure) return FAIL(TENSORD_E_SYSTEM, "cannot start: %s", uv_strerror(failure));
     server.loop.data = &server;
+    server.meters.started = host_now();
     tensord_status status = start(&server);
     if (!status) uv_run(&server.loop, UV_RUN_DEFAULT);
     tensord_status ending = finish(&server);
+    stop_answer(&server.stop, ending);
     return status ? status : ending;
 }

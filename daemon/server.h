@@ -6,7 +6,9 @@
 #include "daemon/catalog.h"
 #include "daemon/crew.h"
 #include "daemon/listener.h"
+#include "daemon/meters.h"
 #include "daemon/state.h"
+#include "daemon/stop.h"
 #include "daemon/waiters.h"
 #include "proto/wire.h"
 #include "shm/pool.h"
@@ -41,6 +43,8 @@ struct server {
     struct crew crew, file_crew;
     struct state state;
     struct catalog catalog;
+    struct meters meters;
+    struct stop stop;
     msgpack_zone zone; // for the request being served
     uint64_t last_mark;
 

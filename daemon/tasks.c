@@ -123,6 +123,7 @@ static tensord_status start(struct request *request, struct task *task) {
     task->connection = request->connection;
     task->connection->task_count++;
     task->id = request->id;
+    task->timing = request->timing;
     return STATUS_HANDED;
 }
 
@@ -184,7 +185,7 @@ static void answer(struct task *task) {
         return;
     }
     struct request request;
-    reply_begin(&request, connection, task->id);
+    reply_begin(&request, connection, task->id, task->timing);
     if (task->status) error_set("%s", task->message ? task->message : "out of heap memory");
     reply_end(&request, task->status ? task->status : task->kind->finish(task, &request));
     connection->task_count--;
@@ -205,7 +206,9 @@ void tasks_collect(struct server *server) {
     collect_from(&server->file_crew);
     LIST_EACH(&server->tasks) {
         struct task *task = CONTAINER_OF(link, struct task, link);
-        if (!task->admitted && !must_wait(task)) admit(task);
+        if (task->admitted || must_wait(task)) continue;
+        task->timing = timing_from_now(task->timing.op);
+        admit(task);
     }
 }
 

@@ -57,6 +57,7 @@ struct task {
     struct link link;
     struct connection *connection;
     uint64_t id;
+    struct timing timing;
     struct footprint footprint;
     bool admitted, waits_for_file;
     tensord_status status;

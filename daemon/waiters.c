@@ -19,6 +19,8 @@ static tensord_status enlist(struct request *request, struct waitlist *list,
     memcpy(waiter, given, given->kind->size);
     waiter->connection = connection;
     waiter->id = request->id;
+    waiter->timing = request->timing;
+    waiter->about = list->owner;
     link_append(&list->waiters, &waiter->link);
     link_append(&connection->waiters, &waiter->own);
     connection->waiter_count++;
@@ -63,7 +65,7 @@ static void retry(struct waitlist *list) {
     LIST_EACH(&list->waiters) {
         struct waiter *waiter = CONTAINER_OF(link, struct waiter, link);
         struct request request;
-        reply_begin(&request, waiter->connection, waiter->id);
+        reply_begin(&request, waiter->connection, waiter->id, timing_from_now(waiter->timing.op));
         tensord_status status = waiter->kind->attempt(&request, waiter);
         reply_end(&request, status);
         if (status == STATUS_DEFER) continue;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "daemon/list.h"
+#include "daemon/meters.h"
 #include "tensor/error.h"
 
 struct connection;
@@ -14,6 +15,9 @@ struct waiter_kind {
     // Answers the call, or gives STATUS_DEFER having changed nothing.
     tensord_status (*attempt)(struct request *request, struct waiter *waiter);
     void (*release)(struct waiter *waiter); // may be NULL
+    const char *reason;                     // what it waits for, as a word of docs/statistics.md
+    // Gives that word where it varies, and may set the name that it is about. May be NULL.
+    const char *(*explain)(const struct waiter *waiter, const char **name);
 };
 
 struct waiter {
@@ -21,6 +25,8 @@ struct waiter {
     struct link link, own; // in its waitlist, and in its connection's list
     struct connection *connection;
     uint64_t id;
+    struct timing timing;
+    const struct record *about; // or NULL
 };
 
 struct waitlist {

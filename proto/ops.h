@@ -70,6 +70,8 @@ enum op_kind {
     X(TICKET, ticket, CALL)                                                                        \
     X(REDEEM, redeem, CALL)                                                                        \
     X(STATS, stats, CALL)                                                                          \
+    X(LIST, list, CALL)                                                                            \
+    X(STOP, stop, CALL)                                                                            \
     X(BUDGET, budget, CALL)                                                                        \
     X(PING, ping, CALL)                                                                            \
     X(HELLO, hello, CALL)                                                                          \

@@ -48,6 +48,11 @@ void write_bytes(struct writer *writer, const void *bytes, size_t length);
 void write_list(struct writer *writer, size_t count);
 void write_map(struct writer *writer, size_t count);
 void write_ints(struct writer *writer, size_t count, const int64_t *values);
+// One pair of a map.
+static inline void write_field(struct writer *writer, const char *key, int64_t value) {
+    write_string(writer, key);
+    write_int(writer, value);
+}
 
 // Walks an array. A missing or mistyped value reads as zero and is remembered until read_end.
 struct reader {

@@ -117,7 +117,35 @@ typedef enum tensord_index_kind {
     X(tickets)                                                                                     \
     X(blocks)                                                                                      \
     X(segments)                                                                                    \
-    X(threads)
+    X(threads)                                                                                     \
+    X(uptime_ns)                                                                                   \
+    X(waiting) /* calls that wait for other clients */                                             \
+    TENSORD_TRAFFIC(X)
+
+// Those that count what it has moved since it started.
+#define TENSORD_TRAFFIC(X)                                                                         \
+    X(rows_gathered) X(rows_added) X(rows_sampled) X(items_put) X(items_taken)
+
+// Bucket `at` counts the calls that took less than TENSORD_LATENCY_BOUND(at) nanoseconds and are in
+// no earlier one. The last has no bound.
+enum { TENSORD_LATENCY_BUCKETS = 28 };
+#define TENSORD_LATENCY_BOUND(at) (INT64_C(256) << (at))
+
+// The figures about one name. docs/statistics.md says what each means for each kind.
+#define TENSORD_NAME_STATS(X)                                                                      \
+    X(bytes) X(length) X(capacity) X(added) X(taken) X(producers) X(finished) X(subscribers)
+
+#define TENSORD_NAME_FIELD(name) int64_t name;
+typedef struct tensord_name_stats {
+    char name[TENSORD_MAX_NAME + 1];
+    tensord_kind kind;
+    int device;   // as the daemon numbers them; TENSORD_ANY_DEVICE for several
+    bool unsaved; // it has changed since it was last saved or loaded
+    int ndim;
+    int64_t batch_size[TENSORD_MAX_DIMS];
+    TENSORD_NAME_STATS(TENSORD_NAME_FIELD)
+} tensord_name_stats;
+#undef TENSORD_NAME_FIELD
 
 // The parts of a nested key, ended by NULL.
 typedef const char *const *tensord_key;

@@ -166,3 +166,9 @@ tensord_status tensord_launch(const tensord_options *options, tensord_store **st
     if (status) endpoint_remove_private(path);
     return status;
 }
+
+tensord_status tensord_own_socket(char **path) {
+    char own[SOCKET_PATH_BYTES];
+    TRY(endpoint_default(own));
+    return (*path = strdup(own)) ? TENSORD_OK : FAIL_NOMEM();
+}

@@ -147,7 +147,20 @@ tensord_status tensord_load(tensord_store *store, const char *name, const char *
 
 typedef struct tensord_client_stats {
     int64_t pid, held_bytes, holds;
+    int64_t unnamed_bytes; // the part of held_bytes that no name keeps
 } tensord_client_stats;
+
+typedef struct tensord_operation_stats {
+    char name[16];
+    int64_t calls, failures, total_ns;
+    int64_t latency[TENSORD_LATENCY_BUCKETS]; // all 0 for a notice, which is not timed
+} tensord_operation_stats;
+
+typedef struct tensord_waiter_stats {
+    int64_t pid, waited_ns;
+    char operation[16], reason[16];
+    char name[TENSORD_MAX_NAME + 1]; // empty for what has none
+} tensord_waiter_stats;
 
 typedef struct tensord_gpu_stats {
     char uuid[48];
@@ -161,11 +174,26 @@ typedef struct tensord_stats {
     tensord_client_stats *clients;
     size_t gpu_count; // of those that have been used
     tensord_gpu_stats *gpus;
+    size_t operation_count; // of those that have been used
+    tensord_operation_stats *operations;
+    size_t waiter_count; // at most 4,096 of the `waiting`
+    tensord_waiter_stats *waiters;
+    const char *state_dir; // or NULL
 } tensord_stats;
 #undef TENSORD_STATS_FIELD
 
 // One allocation, to pass to free.
 tensord_status tensord_get_stats(tensord_store *store, tensord_stats **stats);
+// Describes the names that follow `after` in order, or with NULL the first: some thousands at most,
+// and none at the end. One allocation, to pass to free.
+tensord_status tensord_list(tensord_store *store, const char *after, tensord_name_stats **names,
+                            size_t *count);
+
+// Stops the daemon and waits until it has gone. Without `force`, TENSORD_E_VALUE names the unsaved
+// data that would be lost. TENSORD_E_SYSTEM means that it has gone, but its last save has failed.
+tensord_status tensord_stop(tensord_store *store, bool force);
+// Where the user's own daemon listens, if it runs. Pass it to free.
+tensord_status tensord_own_socket(char **path);
 
 // A few bytes that let one other client of the same daemon open `value`, once and within ten
 // minutes, even if this process has exited. Pass them to free.

@@ -33,9 +33,18 @@ static uint64_t replay_count_changes(struct service *service) {
            (uint64_t)(replay->sampled + (replay->table ? 1 + replay->table->next_id : 0));
 }
 
-static const struct service_kind replay_kind = {TENSORD_REPLAY, "replay buffer",      replay_visit,
-                                                replay_destroy, replay_count_changes, replay_freeze,
-                                                replay_unfreeze};
+static void replay_describe(const struct service *service, tensord_name_stats *stats) {
+    const struct replay *replay = (const struct replay *)service;
+    stats->length = replay->table ? replay->table->length : 0;
+    stats->capacity = replay->settings.capacity;
+    stats->added = replay->table ? replay->table->next_id : 0;
+    stats->taken = replay->sampled;
+    LIST_EACH(&replay->writers) stats->producers++;
+}
+
+static const struct service_kind replay_kind = {
+    TENSORD_REPLAY,       "replay buffer", replay_visit,    replay_destroy,
+    replay_count_changes, replay_freeze,   replay_unfreeze, replay_describe};
 
 struct replay *replay_new(struct server *server) {
     struct replay *replay = malloc(sizeof *replay);
@@ -239,7 +248,8 @@ static void release_sizing(struct waiter *waiter) {
 }
 
 tensord_status serve_describe(struct request *request) {
-    static const struct waiter_kind kind = {sizeof(struct sizing), attempt_sizing, release_sizing};
+    static const struct waiter_kind kind = {sizeof(struct sizing), attempt_sizing, release_sizing,
+                                            "sizing"};
     struct replay *replay = NULL;
     AUTO_NODE struct node *model = NULL;
     TRY(read_replay(request, &replay));

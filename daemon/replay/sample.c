@@ -172,6 +172,7 @@ static tensord_status fill_sample(struct request *request, const struct sample *
     drawing->drawn = NULL;
     hand_to_client(copying);
     replay->sampled += rows_of(sample);
+    replay->server->meters.rows_sampled += (uint64_t)rows_of(sample);
     if (replay->limits.samples_per_insert > 0) {
         replay->credit -= (double)rows_of(sample);
         replay_stir(replay);
@@ -193,7 +194,16 @@ static void release_sample(struct waiter *waiter) {
     record_unref(((struct sample *)waiter)->replay->waiting.owner);
 }
 
-const struct waiter_kind sample_kind = {sizeof(struct sample), attempt_sample, release_sample};
+static const char *explain_sample(const struct waiter *waiter, const char **name) {
+    (void)name;
+    const struct replay *replay = ((const struct sample *)waiter)->replay;
+    int64_t length = replay->table ? replay->table->length : 0;
+    if (length < replay->limits.min_size) return "min_size";
+    return replay->limits.samples_per_insert > 0 ? "inserts" : "rows";
+}
+
+const struct waiter_kind sample_kind = {sizeof(struct sample), attempt_sample, release_sample,
+                                        .explain = explain_sample};
 
 // Refuses what no amount of waiting would allow.
 static tensord_status check_sample(const struct sample *sample) {

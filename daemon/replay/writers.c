@@ -153,6 +153,7 @@ static tensord_status take_row(struct row_writer *writer, const struct entry *en
     bool goes_on = environment->last && table->rows[environment->last].id == environment->last_id;
     table_insert(table, row, goes_on ? environment->last : 0, entry->priority);
     *environment = (struct environment){row, table->rows[row].id};
+    writer->replay->server->meters.rows_added++;
     writer->replay->credit += writer->replay->limits.samples_per_insert;
     return TENSORD_OK;
 }
@@ -351,8 +352,14 @@ static void release_admission(struct waiter *waiter) {
     lease_unref(&((struct admission *)waiter)->writer->lease);
 }
 
+static const char *explain_admission(const struct waiter *waiter, const char **name) {
+    (void)name;
+    const struct admission *admission = (const struct admission *)waiter;
+    return admission->heeds_limit && has_run_ahead(admission->writer->replay) ? "samples" : "turn";
+}
+
 const struct waiter_kind admission_kind = {sizeof(struct admission), attempt_admission,
-                                           release_admission};
+                                           release_admission, .explain = explain_admission};
 
 tensord_status serve_admit(struct request *request) {
     struct admission admission = {{&admission_kind}};

@@ -214,9 +214,10 @@ extern PyMethodDef handle_methods[];
 PyObject *ticket_of(tensord_value *value);
 PyObject *join(PyObject *module, PyObject *arguments);
 
-// store.c
+// store.c and stats.c
 
 extern PyType_Spec store_spec;
+PyObject *store_stats(Store *self, PyObject *unused);
 
 // stream.c, loader.c, service.c, queue.c, replay.c and writer.c
 

@@ -189,31 +189,16 @@ static PyObject *names_method(Store *self, PyObject *unused) {
     return list;
 }
 
-static PyObject *stats_method(Store *self, PyObject *unused) {
-    (void)unused;
-    tensord_stats *stats = NULL;
-    if (!succeeded(tensord_get_stats(self->store, &stats))) return NULL;
-    PyObject *clients = PyList_New(0);
-    for (size_t at = 0; clients && at < stats->client_count; at++) {
-        tensord_client_stats client = stats->clients[at];
-        AUTO_OBJECT PyObject *item = Py_BuildValue("{sLsLsL}", "pid", client.pid, "held_bytes",
-                                                   client.held_bytes, "holds", client.holds);
-        if (!item || PyList_Append(clients, item)) Py_CLEAR(clients);
-    }
-    PyObject *gpus = PyList_New(0);
-    for (size_t at = 0; gpus && at < stats->gpu_count; at++) {
-        const tensord_gpu_stats *gpu = &stats->gpus[at];
-        AUTO_OBJECT PyObject *item =
-            Py_BuildValue("{sssLsLsL}", "uuid", gpu->uuid, "used_bytes", gpu->used_bytes,
-                          "limit_bytes", gpu->limit_bytes, "resident_bytes", gpu->resident_bytes);
-        if (!item || PyList_Append(gpus, item)) Py_CLEAR(gpus);
-    }
-#define FORMAT(name) "sL"
-#define PAIR(name) #name, stats->name,
-    PyObject *dict = Py_BuildValue("{" TENSORD_STATS(FORMAT) "sNsN}", TENSORD_STATS(PAIR) "clients",
-                                   clients, "gpus", gpus);
-    free(stats);
-    return dict;
+static PyObject *stop_method(Store *self, PyObject *force) {
+    return none_if(tensord_stop(self->store, force == Py_True));
+}
+
+static PyObject *own_socket_method(PyObject *type, PyObject *unused) {
+    (void)type, (void)unused;
+    char *path = NULL;
+    PyObject *text = succeeded(tensord_own_socket(&path)) ? PyUnicode_DecodeFSDefault(path) : NULL;
+    free(path);
+    return text;
 }
 
 static int store_assign(Store *self, PyObject *name_object, PyObject *object) {
@@ -265,7 +250,9 @@ static PyMethodDef methods[] = {
     {"_pause_reclaiming", METHOD(pause_reclaiming_method), METH_O, NULL},
     {"_owns", METHOD(owns_method), METH_O, NULL},
     {"_names", METHOD(names_method), METH_NOARGS, NULL},
-    {"_stats", METHOD(stats_method), METH_NOARGS, NULL},
+    {"_stats", METHOD(store_stats), METH_NOARGS, NULL},
+    {"_stop", METHOD(stop_method), METH_O, NULL},
+    {"_own_socket", METHOD(own_socket_method), METH_NOARGS | METH_STATIC, NULL},
     {0},
 };
 

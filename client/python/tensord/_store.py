@@ -165,7 +165,7 @@ class Store(_native.Connection):
         return within(timeout, self._names)
 
     def stats(self, *, timeout: float | None = None) -> dict[str, Any]:
-        """The daemon's memory, and what each client holds."""
+        """The daemon's memory, names, clients, waiting calls, and latency by operation."""
         return within(timeout, self._stats)
 
     @contextmanager

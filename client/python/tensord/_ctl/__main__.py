@@ -1,0 +1,5 @@
+import sys
+
+from tensord._ctl import main
+
+sys.exit(main())

@@ -1,0 +1,98 @@
+#include "daemon/stop.h"
+
+#include <fcntl.h>
+#include <inttypes.h>
+#include <unistd.h>
+
+#include "daemon/stats.h"
+#include "daemon/tasks.h"
+
+enum { LOSSES_NAMED = 4 };
+
+struct losses {
+    struct server *server;
+    int64_t count;
+    const char *names[LOSSES_NAMED];
+};
+
+// A record's version advances only when a write has ended.
+static bool is_being_written(struct server *server, const struct record *record) {
+    LIST_EACH(&server->tasks) {
+        const struct task *task = CONTAINER_OF(link, struct task, link);
+        if (task->target && task->record == record) return true;
+    }
+    return false;
+}
+
+static void note_loss(struct record *record, void *context) {
+    struct losses *losses = context;
+    struct server *server = losses->server;
+    tensord_name_stats stats;
+    stats_describe(server, record, &stats);
+    bool is_empty = record->service && !stats.length;
+    bool will_be_kept = server->state.path && stats.device == TENSORD_CPU;
+    if (is_empty || will_be_kept || !(stats.unsaved || is_being_written(server, record))) return;
+    if (losses->count < LOSSES_NAMED) losses->names[losses->count] = record->name;
+    losses->count++;
+}
+
+static tensord_status check_nothing_is_lost(struct server *server) {
+    struct losses losses = {server};
+    catalog_each(&server->catalog, note_loss, &losses);
+    if (!losses.count) return TENSORD_OK;
+    error_set("stopping would discard unsaved data%s:", server->state.path ? " on a GPU" : "");
+    for (int at = 0; at < LOSSES_NAMED && at < losses.count; at++)
+        error_set("%s%s %s", error_message(), at ? "," : "", QUOTED(losses.names[at]));
+    if (losses.count > LOSSES_NAMED)
+        error_set("%s and %" PRId64 " more", error_message(), losses.count - LOSSES_NAMED);
+    return TENSORD_E_VALUE;
+}
+
+static tensord_status check_may_stop(int socket) {
+    struct ucred peer;
+    socklen_t size = sizeof peer;
+    if (getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &size))
+        return FAIL_ERRNO(TENSORD_E_SYSTEM, "cannot identify the client");
+    if (peer.uid == geteuid() || peer.uid == 0) return TENSORD_OK;
+    return FAIL(TENSORD_E_DENIED, "only root and the daemon's own user, %u, may stop it",
+                geteuid());
+}
+
+tensord_status serve_stop(struct request *request) {
+    struct server *server = request->server;
+    const struct channel *channel = &request->connection->channel;
+    bool forces = read_bool(&request->arguments);
+    TRY(arguments_end(request));
+    TRY(check_may_stop(channel->socket));
+    if (!channel->lane && request->writer.before) // a frame that is half sent would be cut in two
+        return FAIL(TENSORD_E_LIMIT, "read earlier replies before asking the daemon to stop");
+    if (!forces) TRY(check_nothing_is_lost(server));
+    int socket = fcntl(channel->socket, F_DUPFD_CLOEXEC, 0);
+    if (socket < 0) return FAIL_ERRNO(TENSORD_E_LIMIT, "the daemon cannot keep the socket open");
+    server->stop = (struct stop){request->id, socket};
+    log_line("stopping at the request of pid %d", request->connection->pid);
+    uv_stop(&server->loop);
+    return STATUS_HANDED;
+}
+
+static tensord_status write_success(struct buffer *frame, uint64_t id) {
+    struct writer writer;
+    frame_begin(&writer, frame);
+    write_list(&writer, 4);
+    write_uint(&writer, id);
+    write_uint(&writer, TENSORD_OK);
+    write_nil(&writer);
+    write_list(&writer, 0);
+    return frame_end(&writer);
+}
+
+void stop_answer(const struct stop *stop, tensord_status status) {
+    if (!stop->id) return;
+    char message[ERROR_CAPACITY];
+    snprintf(message, sizeof message, "the daemon has stopped, but %s; its log says why",
+             error_message());
+    CLEANUP(buffer_free) struct buffer frame = {0};
+    if (!(status ? write_failure(&frame, stop->id, TENSORD_E_SYSTEM, message)
+                 : write_success(&frame, stop->id)))
+        socket_send_frame(stop->socket, &frame);
+}
