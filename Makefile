@@ -27,7 +27,7 @@ need = @VENV=$(VENV) scripts/provide $(1)
 # Another compiler's warnings stop the tests, but not someone who only wants to use tensord.
 all demo: export WERROR :=
 
-all: ## Build the daemon, libtensord and the C example
+all: ## Build the daemon, libtensord and the C examples
 	$(call need,build)
 	@$(SUBMAKE) programs
 
@@ -125,13 +125,14 @@ CORE := $(call objects,tensor shm proto snapshot)
 DAEMON := $(call objects,daemon daemon/replay) $(CORE)
 LIBRARY := $(call objects,client/c client/c/replay) $(CORE)
 EXTENSION := $(call objects,client/python/ext)
+EXAMPLES := $(patsubst examples/%.c,$(BUILD)/%,$(wildcard examples/*.c))
 C_TESTS := $(patsubst %.c,$(BUILD)/%,$(wildcard tests/c/test_*.c))
 C_FILES := $(wildcard $(addsuffix /*.[ch],tensor shm proto snapshot daemon daemon/replay client/c client/c/replay client/python/ext tests/c tests/cuda examples bench)) shm/gpu_kernel.cu
 SONAME := libtensord.so.0
 PACKAGE := client/python/tensord
 
 .PHONY: programs package run-c-tests sanitized tidy
-programs: $(BUILD)/tensord $(BUILD)/$(SONAME) $(BUILD)/libtensord.a $(BUILD)/read_store
+programs: $(BUILD)/tensord $(BUILD)/$(SONAME) $(BUILD)/libtensord.a $(EXAMPLES)
 	@:
 package: $(PACKAGE)/_native.abi3.so $(PACKAGE)/_daemon
 	@:
@@ -164,10 +165,10 @@ $(BUILD)/libtensord.a: $(LIBRARY)
 	@$(shell $(CC) -print-prog-name=objcopy) --localize-hidden -R '.gnu.lto_*' -R '.gnu.debuglto_*' $(BUILD)/libtensord.o
 	@$(AR) rcs $@ $(BUILD)/libtensord.o
 
-$(BUILD)/read_store: $(BUILD)/examples/read_store.o $(BUILD)/libtensord.a
+$(EXAMPLES): $(BUILD)/%: $(BUILD)/examples/%.o $(BUILD)/libtensord.a
 	@$(LINK) $^ $(MSGPACK_LIBS) -lm -o $@
 
-$(BUILD)/bench_c: $(BUILD)/bench/bench_c.o $(BUILD)/libtensord.a
+$(BUILD)/bench_c: $(call objects,bench) $(BUILD)/libtensord.a
 	@$(LINK) $^ $(MSGPACK_LIBS) -lm -o $@
 
 $(PACKAGE)/_native.abi3.so: $(EXTENSION) $(LIBRARY) client/python/ext/exports.map
@@ -188,7 +189,7 @@ FINDINGS := $(abspath $(BUILD))/finding
 sanitized: export ASAN_OPTIONS = log_path='$(FINDINGS)'
 sanitized: export UBSAN_OPTIONS = log_path='$(FINDINGS)'
 sanitized: export TSAN_OPTIONS = log_path='$(FINDINGS)'
-sanitized: $(C_TESTS) $(BUILD)/tensord $(BUILD)/read_store
+sanitized: $(C_TESTS) $(BUILD)/tensord $(EXAMPLES)
 	rm -f "$(FINDINGS)".*
 	$(MAKE) --no-print-directory run-c-tests && \
 	    TENSORD_DAEMON="$(abspath $(BUILD))/tensord" $(RUN) -m pytest -m "not plain_build"; \

@@ -234,3 +234,29 @@ def test_ddp_resumes_to_the_weights_of_an_unbroken_run(daemon, tmp_path):
 def test_particles():
     output = subprocess.check_output([sys.executable, ROOT / "examples/particles.py"], text=True)
     assert "exactly as one does" in output
+
+
+@pytest.mark.timeout(1200)  # a minute of work, which a busy machine stretches
+def test_dqn_learns(tmp_path):
+    picture = tmp_path / "curve.png"
+    command = [sys.executable, ROOT / "examples/dqn.py", picture]
+    output = subprocess.check_output(command, text=True)
+    assert figure("first", output) < 50  # of 500; acting at random gives about 22
+    assert figure("last", output) > 150
+    assert picture.read_bytes().startswith(b"\x89PNG")
+
+
+def test_python_samples_the_steps_that_c_wrote(daemon, store):
+    command = [READER.with_name("write_steps"), daemon.socket]
+    outputs = [subprocess.check_output(command, text=True) for _ in range(2)]
+    buffer = store["walks"]
+    assert len(buffer) == sum(figure("added", output) for output in outputs)
+    assert (buffer.rows().previous == -1).sum() == 200
+
+    windows = buffer.sample(500, length=8)
+    obs, next_obs = windows["obs"], windows["next_obs"]
+    assert (obs.shape, obs.dtype) == ((500, 8), np.int32)
+    assert np.array_equal(next_obs, obs + windows["action"])
+    assert np.array_equal(next_obs[:, :-1], obs[:, 1:])
+    assert np.array_equal(windows["reward"], next_obs == 5)
+    assert not (windows["terminated"] | windows["truncated"])[:, :-1].any()
