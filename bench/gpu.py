@@ -3,7 +3,7 @@
 import statistics
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -88,6 +88,66 @@ def gather_row(work: Workload, where: str) -> Row:
         lambda number: finished(work.ours[work.rows(number, where)]),
         lambda number: finished(work.gather_theirs(work.rows(number, where))),
         assert_same,
+    )
+
+
+def stream(batches: Iterable[Any]) -> list[torch.Tensor]:
+    """Obtains every leaf of every batch, and waits for the GPU once, as a training loop would."""
+    for batch in batches:
+        leaves = list(batch.values())
+    torch.cuda.synchronize()
+    return leaves
+
+
+def by_ids(work: Workload, draw: Callable[[], Any]) -> Callable[[Any, Any], None]:
+    """The two sides draw differently, so a batch of ours is checked against the source."""
+
+    def check(ours: list[Any], theirs: list[Any]) -> None:
+        if [(a.shape, a.device) for a in ours] != [(b.shape, b.device) for b in theirs]:
+            raise AssertionError("tensord and its peer disagree")
+        batch = draw()
+        assert_same(finished(batch), finished(work.gather_tensors(batch.ids)))
+
+    return check
+
+
+def replay_row(work: Workload) -> Row:
+    rows = len(work.ours)
+    buffer = work.ours.store.replay_buffer(None, rows, device=GPU)
+    buffer.extend(work.ours)
+    return Row(
+        f"replay: sample({BATCH}), {work.name}",
+        "tensordict" if tensordict else "dict of torch tensors",
+        None,
+        lambda _: finished(buffer.sample(BATCH)),
+        lambda _: finished(work.gather_theirs(torch.randint(rows, (BATCH,), device=GPU))),
+        by_ids(work, lambda: buffer.sample(BATCH)),
+    )
+
+
+def loader_row(work: Workload) -> Row:
+    """From the host to the GPU. The peer gathers straight into pinned memory."""
+    rows, store = len(work.ours), work.ours.store
+    on_host = {key: tensor.cpu() for key, tensor in work.tensors.items()}
+    source = store.tensordict(on_host, [rows])
+    loader = store.loader(source, BATCH, shuffle=True, drop_last=True, device=GPU)
+
+    def upload(tensor: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
+        pinned = torch.empty((BATCH, *tensor.shape[1:]), dtype=tensor.dtype, pin_memory=True)
+        return torch.index_select(tensor, 0, index, out=pinned).to(GPU, non_blocking=True)
+
+    def their_epoch() -> Iterator[Tensors]:
+        for index in torch.randperm(rows).split(BATCH)[: len(loader)]:
+            yield {key: upload(tensor, index) for key, tensor in on_host.items()}
+
+    return Row(
+        f"shuffled epoch to the GPU, batch {BATCH}, {work.name}",
+        "index_select into pinned memory",
+        None,
+        lambda _: stream(loader),
+        lambda _: stream(their_epoch()),
+        by_ids(work, lambda: next(iter(loader))),
+        batches=len(loader),
     )
 
 
@@ -190,6 +250,8 @@ def main() -> None:
         for name in SCHEMAS:
             work = Workload(name, store)
             met += [measure(gather_row(work, where), store.pid) for where in work.indices]
+            for row in (replay_row, loader_row):  # these have no target
+                measure(row(work), store.pid)
         met += [measure_bandwidth(work), measure_passing(work, store.pid)]
     print(f"\n{met.count(False)} of {len(met)} targets missed.")
 

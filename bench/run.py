@@ -1,14 +1,18 @@
 """`make bench`: prints Markdown tables. Arguments pick the rows that have all those words."""
 
 import argparse
+import multiprocessing
 import os
 import platform
 import re
 import statistics
 import subprocess
+import sys
 import time
+from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import tensordict
@@ -18,11 +22,15 @@ import core
 import loading
 import model
 import readers
+import replay
+import replay_peers
 import tensord
 from harness import duration, measure, print_header
 from workloads import SCHEMAS, Workload
 
-SUITES = {"core": core, "model": model, "loading": loading}
+SUITES = {"core": core, "model": model, "loading": loading, "replay": replay}
+# TorchRL needs an older tensordict, so both have a folder of their own in the environment.
+TORCHRL = str(Path(sys.prefix, "torchrl"))
 
 
 def describe_machine() -> None:
@@ -56,15 +64,31 @@ def idle_cost() -> None:
     print(f"launch(): {duration(statistics.median(launches))} (target 50 ms).")
 
 
-def run_rows(suite_name: str, dataset: str, words: list[str]) -> int:
+def run_rows(suite_name: str, dataset: str, words: list[str], *peer: Any) -> int:
     """Returns how many targets were missed."""
     missed = 0
     with tensord.launch() as store:
         stores = {"numpy": store, "torch": tensord.connect(store.socket, "torch")}
-        for row in SUITES[suite_name].rows(Workload(dataset, stores)):
+        for row in SUITES[suite_name].rows(Workload(dataset, stores), *peer):
             if all(word in f"{suite_name} {row.name} {row.peer}" for word in words):
                 missed += not measure(row, store.pid)
     return missed
+
+
+def run_apart(*arguments: Any, path: Sequence[str] = ()) -> int:
+    """In a new process, since what numpy's results cost depends on the heap's history."""
+    sys.path[:0] = path  # which the child takes over
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        missed = pool.submit(run_rows, *arguments).result()
+    del sys.path[: len(path)]
+    return missed
+
+
+def run_dataset(suite: str, dataset: str, words: list[str]) -> int:
+    if suite != "replay":
+        return run_apart(suite, dataset, words)
+    missed = run_apart(suite, dataset, words, replay_peers.Cpprb)
+    return missed + run_apart(suite, dataset, words, replay_peers.TorchRL, path=[TORCHRL])
 
 
 def main() -> None:
@@ -75,14 +99,14 @@ def main() -> None:
     words = arguments.words
     describe_machine()
     missed = 0
-    # A process for each dataset, since what numpy's results cost depends on the heap's history.
-    with ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:
-        for suite in [name for name in SUITES if name in words] or SUITES:
-            print_header()
-            for dataset in [name for name in SCHEMAS if name in words] or SUITES[suite].DATASETS:
-                if dataset in SUITES[suite].DATASETS:
-                    missed += pool.submit(run_rows, suite, dataset, words).result()
-            print(flush=True)
+    for suite in [name for name in SUITES if name in words] or SUITES:
+        print_header()
+        for dataset in [name for name in SCHEMAS if name in words] or SUITES[suite].DATASETS:
+            if dataset in SUITES[suite].DATASETS:
+                missed += run_dataset(suite, dataset, words)
+        print(flush=True)
+    if all(word in "replay atari bytes" for word in words):
+        missed += not replay.measure_bytes()
     if all(word in "loading eight readers" for word in words):
         missed += not readers.measure()
     if not words:

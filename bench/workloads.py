@@ -13,6 +13,7 @@ import tensord
 Arrays = dict[str, np.ndarray[Any, Any]]
 
 RANDOM = np.random.default_rng(0)
+EPISODE = 500  # steps
 
 # A name: the rows, and each leaf's dtype and shape.
 SCHEMAS: dict[str, tuple[int, dict[str, tuple[str, tuple[int, ...]]]]] = {
@@ -30,7 +31,27 @@ SCHEMAS: dict[str, tuple[int, dict[str, tuple[str, tuple[int, ...]]]]] = {
     "wide": (100_000, {f"leaf{number}": ("float32", (8,)) for number in range(64)}),
     "fashion": (60_000, {"image": ("uint8", (28, 28)), "label": ("int64", ())}),
     "images": (10_000, {"image": ("uint8", (3, 224, 224)), "label": ("int64", ())}),
-    # Nothing was tuned on these two.
+    "atari": (
+        20_000,
+        {
+            "obs": ("uint8", (4, 84, 84)),
+            "action": ("int64", ()),
+            "reward": ("float32", ()),
+            "next_obs": ("uint8", (4, 84, 84)),
+            "terminated": ("bool", ()),
+        },
+    ),
+    # Nothing was tuned on the rest.
+    "robot": (
+        100_000,
+        {
+            "depth": ("int16", (21, 27)),
+            "joints": ("float64", (7, 3)),
+            "touch": ("float16", (11,)),
+            "action": ("int8", (5,)),
+            "terminated": ("bool", ()),
+        },
+    ),
     "tokens": (200_000, {"ids": ("int32", (333,)), "mask": ("bool", (333,)), "y": ("int16", (3,))}),
     "audio": (3_000, {"wave": ("float16", (2, 16_001)), "speaker": ("uint8", (5,))}),
 }
@@ -43,6 +64,22 @@ def random_arrays(name: str, rows: int | None = None) -> Arrays:
         full = (rows or own_rows, *shape)
         top = 2 if dtype == "bool" else 256
         arrays[key] = RANDOM.integers(0, top, full, np.uint8).astype(dtype, copy=False)
+    return arrays
+
+
+def random_episodes(name: str) -> Arrays:
+    """Steps in order. Atari's stacks move on by one frame a step, and start afresh each episode."""
+    arrays = random_arrays(name)
+    steps = np.arange(SCHEMAS[name][0])
+    arrays["terminated"] = steps % EPISODE == EPISODE - 1
+    if "truncated" in arrays:
+        arrays["truncated"][:] = False
+    if name == "atari":
+        obs, next_obs = arrays["obs"], arrays["next_obs"]
+        for step in steps:
+            if step % EPISODE:
+                obs[step] = next_obs[step - 1]
+            next_obs[step, :-1] = obs[step, 1:]
     return arrays
 
 
@@ -63,6 +100,10 @@ class Workload:
     @cached_property
     def numpy(self) -> Arrays:
         return random_arrays(self.name)
+
+    @cached_property
+    def episodes(self) -> Arrays:
+        return random_episodes(self.name)
 
     @cached_property
     def tensordict(self) -> Any:
