@@ -280,7 +280,7 @@ def test_a_frame_fits_any_terminal(store, daemon):
     with blocked(daemon, lambda other: other.get("宽" * 200, timeout=PATIENCE)):
         shown = figures.activity(before, store.stats())
     for columns, height in [(1, 1), (20, 5), (41, 12), (60, 19), (80, 24), (300, 100)]:
-        lines = [line.text for line in frame.fitted(shown, store.socket, columns, height)]
+        lines = [line.text for line in frame.Layout(store.socket).fit(shown, columns, height)]
         assert len(lines) <= height
         assert max(map(text.width, lines)) <= columns
         assert height < 12 or any(line.startswith("OPERATION") for line in lines)

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from tensord._ctl.arguments import parser
 from tensord._ctl.commands import COMMANDS, FAILED, Failure, complain
+from tensord._ctl.text import quoted
 from tensord._errors import Error
 
 
@@ -27,8 +28,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except Failure as failure:
         complain(str(failure))
         return failure.status
-    except (Error, OSError) as error:
+    except Error as error:
         complain(str(error))
+    except OSError as error:
+        about = f"{quoted(str(error.filename))}: " if error.filename else ""
+        complain(about + (error.strerror or str(error)))
     except Exception as error:  # a file format's library may raise anything
         complain(f"{type(error).__name__}: {error}")
     return FAILED

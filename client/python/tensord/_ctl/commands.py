@@ -13,7 +13,7 @@ from typing import Any
 from tensord._ctl import figures, frame, prometheus, show, terminal, wording
 from tensord._ctl.figures import Figures
 from tensord._ctl.text import counted, duration, label, printable, quoted, size, table
-from tensord._errors import BadKey, BadValue, Disconnected
+from tensord._errors import BadKey, BadValue, Disconnected, Timeout
 from tensord._store import Store, connect
 from tensord._waiting import timeout, within
 
@@ -87,12 +87,13 @@ def show_name(options: Namespace) -> None:
 
 def _watch(store: Store, interval: float) -> None:
     with suppress(KeyboardInterrupt), terminal.screen() as screen:
+        layout = frame.Layout(store.socket)
         now = store.stats()
         shown = figures.activity(now, now)
         due = time.monotonic() + min(interval, FIRST_FRAME_SECONDS)
         while True:
             columns, height = screen.size()
-            screen.draw(frame.fitted(shown, store.socket, columns, height), columns, height)
+            screen.draw(layout.fit(shown, columns, height), columns, height)
             if not screen.wants_more(due - time.monotonic()):
                 return
             if time.monotonic() >= due:
@@ -181,6 +182,8 @@ def stop(options: Namespace) -> None:
             within(options.timeout, store._stop, options.force)
         except BadValue as error:
             raise Failure(f"{error}; save or rm it, or pass --force", UNSAVED) from None
+        except Timeout:
+            raise Failure("the daemon has not gone yet; it may be saving, and still stop") from None
     _report(options, {"pid": store.pid}, lambda: [f"stopped the daemon with pid {store.pid}"])
 
 

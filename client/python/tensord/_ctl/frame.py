@@ -1,5 +1,6 @@
 """Lays out one frame of `top`."""
 
+from collections import deque
 from typing import NamedTuple
 
 from tensord._ctl import wording
@@ -20,7 +21,10 @@ from tensord._ctl.text import (
 )
 
 BAR = 20
-PLAIN_COMMAND = 100  # columns, where no terminal bounds it
+LONGEST_COMMAND = 160
+# A name is cut to the first of these before a column is dropped, and to the second after.
+READABLE, SHORTEST = 24, 8
+FRAMES_REMEMBERED = 20
 
 
 class Line(NamedTuple):
@@ -84,7 +88,7 @@ def _names(frame: Figures) -> Section:
 
 
 def _command(process: Figures) -> str:
-    return clipped(encodable(printable(process["command"] or "?")), PLAIN_COMMAND)
+    return clipped(encodable(printable(process["command"] or "?")), LONGEST_COMMAND)
 
 
 def _processes(frame: Figures) -> Section:
@@ -126,52 +130,69 @@ def _operations(frame: Figures) -> Section:
     return Section(heading, "<>>>>>>", rows, "no requests", (2, 5, 6))
 
 
-def _shares(sections: list[Section], room: int) -> list[int]:
-    """How many lines each gets under its heading: one more each in turn, while there is room."""
-    shares = [0] * len(sections)
-    while room > 0:
-        hungry = [at for at, each in enumerate(sections) if shares[at] < max(len(each.rows), 1)]
-        for at in hungry[:room]:
+def _sections(frame: Figures) -> list[Section]:
+    return [_names(frame), _processes(frame), _waits(frame), _operations(frame)]
+
+
+def _shares(wants: list[int], room: int) -> list[int]:
+    """The lines that each section gets under its heading: one more in turn, while there is room."""
+    shares = [0] * len(wants)
+    while room > 0 and shares != wants:
+        for at in [at for at, want in enumerate(wants) if shares[at] < want][:room]:
             shares[at] += 1
-        room -= len(hungry) or room
+            room -= 1
     return shares
 
 
-def _laid_out(section: Section, columns: int | None, share: int | None) -> list[Line]:
-    rows = section.rows
-    if share is not None and share < len(rows):
-        rows = rows[: share - 1 if share > 1 else share]
+def _narrowed(section: Section, rows: list[Row], columns: int | None) -> list[str]:
     kept = list(range(len(section.heading)))
-    for dropped in (*section.spare, None):
+
+    def lines(least: int) -> list[str]:
         cells = [[row[at] for at in kept] for row in (section.heading, *rows)]
-        heading, *body = table(cells, "".join(section.sides[at] for at in kept), columns)
-        if columns is None or dropped is None or max(map(width, [heading, *body])) <= columns:
+        return table(cells, "".join(section.sides[at] for at in kept), columns, least)
+
+    for spare in section.spare:
+        if columns is None or max(map(width, lines(READABLE))) <= columns:
             break
-        kept.remove(dropped)
+        kept.remove(spare)
+    return lines(SHORTEST)
+
+
+def _laid_out(section: Section, columns: int | None, share: int) -> list[Line]:
+    """A heading and `share` more lines."""
+    rows = section.rows
+    if share < len(rows):
+        rows = rows[: share - 1 if share > 1 else share]
+    heading, *body = _narrowed(section, rows, columns)
     lines = [Line(heading, "heading"), *map(Line, body)]
     if not section.rows:
         lines.append(Line(section.when_empty, "faint"))
     elif len(rows) < len(section.rows):
         lines.append(Line(f"and {len(section.rows) - len(rows):,} more", "faint"))
-    return lines if share is None else lines[: share + 1]
+    return (lines + [Line("")] * share)[: share + 1]
 
 
 def whole(frame: Figures, socket: str) -> list[str]:
     lines = _header(frame, socket)
     for section in _sections(frame):
-        lines += [Line(""), *_laid_out(section, None, None)]
+        lines += [Line(""), *_laid_out(section, None, len(section.rows) or 1)]
     return [line.text for line in lines]
 
 
-def fitted(frame: Figures, socket: str, columns: int, height: int) -> list[Line]:
-    lines = _header(frame, socket)
-    sections = _sections(frame)
-    is_airy = height - len(lines) >= 4 * len(sections)
-    room = height - len(lines) - (1 + is_airy) * len(sections)
-    for section, share in zip(sections, _shares(sections, room), strict=True):
-        lines += [Line("")] * is_airy + _laid_out(section, columns, share)
-    return [Line(clipped(line.text, columns), line.style) for line in lines[:height]]
+class Layout:
+    """Fits frames to a terminal. A section keeps its room for a while, so that none jumps about."""
 
+    def __init__(self, socket: str) -> None:
+        self._socket = socket
+        self._recent: deque[list[int]] = deque(maxlen=FRAMES_REMEMBERED)
 
-def _sections(frame: Figures) -> list[Section]:
-    return [_names(frame), _processes(frame), _waits(frame), _operations(frame)]
+    def fit(self, frame: Figures, columns: int, height: int) -> list[Line]:
+        lines = _header(frame, self._socket)
+        sections = _sections(frame)
+        self._recent.append([len(section.rows) or 1 for section in sections])
+        wants = [max(each) for each in zip(*self._recent, strict=True)]
+        room = height - len(lines) - len(sections)
+        gap = [Line("")] * (sum(wants) + len(sections) <= room)
+        for section, share in zip(sections, _shares(wants, room), strict=True):
+            lines += gap + _laid_out(section, columns, share)
+        return [Line(clipped(line.text, columns), line.style) for line in lines[:height]]

@@ -58,14 +58,14 @@ def clipped(text: str, most: int) -> str:
     return text
 
 
-def table(rows: Iterable[Row], sides: str, most: int | None = None) -> list[str]:
-    """`sides` has < or > for each column, or * for those on the left that shrink to fit `most`."""
+def table(rows: Iterable[Row], sides: str, most: int | None = None, least: int = 0) -> list[str]:
+    """`sides` has < or > for each column, or * for one that shrinks to `least` to fit `most`."""
     rows = list(rows)
     widths = [max(map(width, column)) for column in zip(*rows, strict=True)]
     elastic = [at for at, side in enumerate(sides) if side == "*"]
     while most is not None and elastic and rows and sum(widths) + 2 * (len(sides) - 1) > most:
         widest = max(elastic, key=widths.__getitem__)
-        if widths[widest] <= 8:
+        if widths[widest] <= least:
             break
         widths[widest] -= 1
 
