@@ -1,6 +1,8 @@
 // What the two ends of a replay buffer share: its settings, and the rings that rows arrive on.
 #pragma once
 
+#include <inttypes.h>
+
 #include "proto/codec.h"
 #include "shm/ring.h"
 #include "tensor/packing.h"
@@ -20,6 +22,12 @@ tensord_status read_packing(struct reader *reader, struct block_names *names,
 static inline tensord_status priority_check(double priority) {
     if (priority >= 0 && priority <= 1e300) return TENSORD_OK;
     return FAIL(TENSORD_E_VALUE, "a priority must be finite and not negative, not %g", priority);
+}
+
+// -1 is the id of padding.
+static inline tensord_status id_check(int64_t id, int64_t added) {
+    if (id >= -1 && id < added) return TENSORD_OK;
+    return FAIL(TENSORD_E_INDEX, "no row has ever had the id %" PRId64, id);
 }
 
 // One writer's entries, in a block. Raising `written` commits them.

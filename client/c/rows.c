@@ -1,6 +1,7 @@
 #include "client/c/rows.h"
 
 #include "client/c/derive.h"
+#include "client/c/intake.h"
 #include "client/c/local.h"
 #include "shm/convert.h"
 #include "tensor/assign.h"
@@ -73,10 +74,12 @@ static bool has_lazy(const struct node *tree) {
     return is_lazy(tree);
 }
 
-tensord_status rows_snapshot(tensord_value *rows, struct snapshot *snapshot) {
+tensord_status rows_snapshot(tensord_store *store, tensord_value *rows, struct snapshot *snapshot) {
     TRY(value_snapshot_branch(rows, snapshot));
-    if (!rows->store || !has_lazy(snapshot->node)) return TENSORD_OK;
-    return derive_node(rows->store, &snapshot->node, &(struct step){.kind = STEP_DENSIFY});
+    if (!has_lazy(snapshot->node)) return TENSORD_OK;
+    if (!rows->store) TRY(intake_tree(store, INTAKE_SHARE, &snapshot->node));
+    return derive_node(rows->store ? rows->store : store, &snapshot->node,
+                       &(struct step){.kind = STEP_DENSIFY});
 }
 
 static tensord_status read_array(tensord_store *store, const tensord_array *array,

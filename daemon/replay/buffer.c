@@ -143,7 +143,9 @@ tensord_status serve_replay(struct request *request) {
             replay->settings.max_samples = 1;
         return reply_new_service(request, &name, &replay->service);
     }
-    const char *option = status ? NULL : disagreement(replay, (struct replay *)existing->service);
+    struct replay *found = status ? NULL : (struct replay *)existing->service;
+    if (found && found->creator == request->connection) found->creator = NULL;
+    const char *option = found ? disagreement(replay, found) : NULL;
     replay_destroy(&replay->service);
     if (option)
         return FAIL(TENSORD_E_MISMATCH, "replay buffer %s exists with another %s",
@@ -314,10 +316,8 @@ tensord_status serve_prioritize(struct request *request) {
     int64_t *numbers = mempcpy(priorities, values.bytes, values.length);
     cell_id *rows = mempcpy(numbers, ids.bytes, ids.length);
     for (int64_t at = 0; at < count; at++) {
-        int64_t id = numbers[at];
         TRY(priority_check(priorities[at]));
-        if (id < -1 || id >= (table ? table->next_id : 0))
-            return FAIL(TENSORD_E_INDEX, "no row has ever had the id %" PRId64, id);
+        TRY(id_check(numbers[at], table ? table->next_id : 0));
     }
     if (table) {
         table_find_all(table, count, numbers, rows);

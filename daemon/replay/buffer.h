@@ -13,11 +13,12 @@ struct replay {
     struct rules rules;
     bool on_gpu;
     struct gpu_uuid gpu;
-    const struct connection *creator; // only to compare with
+    const struct connection *creator; // only to compare with; NULL once it has asked for it again
 
     struct table *table; // NULL until the first row or `like` has sized it
     bool is_sizing;
     struct link writers;
+    int64_t copies;    // of samples, under way
     bool has_episodes; // a writer has ended one
 
     uint64_t key, drawn; // of its random numbers

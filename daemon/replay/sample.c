@@ -42,8 +42,10 @@ static tensord_status finish_copy(struct task *task, struct request *request) {
 
 static void release_copy(struct task *task) {
     struct copying *copying = task->work;
+    struct replay *replay = (struct replay *)task->record->service;
     table_unpin(copying->drawing.table, copying->drawing.pin, copying->token);
-    if (copying->drawing.pin) replay_stir((struct replay *)task->record->service);
+    replay->copies--;
+    if (copying->drawing.pin) replay_stir(replay);
     storage_unref(copying->token);
     node_drop(&copying->batch);
     node_drop(&copying->extras);
@@ -55,6 +57,7 @@ static struct task *copy_task(struct request *request, struct replay *replay) {
     struct task *task = task_new(request->server, &kind, sizeof(struct copying));
     if (!task) return NULL;
     task->record = record_ref(replay->waiting.owner);
+    replay->copies++;
     struct copying *copying = task->work;
     copying->plan = task_plan(request->server, INT64_MAX);
     return task;

@@ -8,6 +8,9 @@
 // What the daemon's own memory takes for a row, at most, beside its frames and rewards.
 enum { BOOKKEEPING_BYTES = sizeof(struct row) + 56 };
 
+// What growing leaves free, or else a buffer that filled the store could not be sampled.
+enum { HEADROOM_SHARE = 8, MOST_HEADROOM = 256 << 20 };
+
 static tensord_status fit_rows(struct table *table, int64_t count) {
     const struct packing *packing = &table->packing;
     TRY(array_resize(&table->rows, count, sizeof *table->rows));
@@ -88,16 +91,31 @@ int64_t table_bytes(const struct table *table) {
     return bytes;
 }
 
+static bool may_grow(const struct table *table, const struct cells *cells) {
+    struct pool_usage usage = pool_usage(table->pool);
+    int64_t share = usage.limit / HEADROOM_SHARE;
+    int64_t headroom = share < MOST_HEADROOM ? share : MOST_HEADROOM;
+    return cells->more_count * cells->width <= usage.limit - usage.used - headroom;
+}
+
+static cell_id next_to_go(const struct table *table) {
+    return table->heap ? table->heap[0] : table->oldest;
+}
+
 tensord_status table_make_room(struct table *table, int64_t group, int64_t count) {
     struct cells *cells = &table->groups[group];
     if (cells_spare(cells) >= count) return TENSORD_OK;
     table_reap_pins(table);
-    tensord_status status = TENSORD_OK;
-    while (!status && cells_spare(cells) < count)
-        status = grow(table, group, NULL, &transient_threads);
-    for (; cells_spare(cells) < count && table->length && !table->saves; table->evicted_early++)
+    while (cells_spare(cells) < count && may_grow(table, cells))
+        if (grow(table, group, NULL, &transient_threads)) break;
+    for (; cells_spare(cells) < count && table->length; table->evicted_early++) {
+        // Removing it would free nothing. On the host, the row can wait in its ring meanwhile.
+        if (table->saves || (!table->memory.device && table->groups[0].refs[next_to_go(table)] > 1))
+            return FAIL(TENSORD_E_FULL, "the row that is to go is being copied");
         table_evict(table);
-    return cells_spare(cells) < count ? status : TENSORD_OK;
+    }
+    if (cells_spare(cells) >= count) return TENSORD_OK;
+    return FAIL(TENSORD_E_FULL, "the store is too full for the buffer to take even one row");
 }
 
 cell_id table_take_row(struct table *table) {
@@ -155,9 +173,7 @@ void table_remove(struct table *table, cell_id cell) {
     table_unref(table, 0, cell);
 }
 
-void table_evict(struct table *table) {
-    table_remove(table, table->heap ? table->heap[0] : table->oldest);
-}
+void table_evict(struct table *table) { table_remove(table, next_to_go(table)); }
 
 cell_id table_find(const struct table *table, int64_t id) {
     cell_id cell = table->buckets[id & table->bucket_mask];

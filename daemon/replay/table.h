@@ -89,7 +89,7 @@ static inline int64_t table_address(const struct table *table, int64_t group, ce
                      CELL_UNIT);
 }
 
-// Makes that many cells of a group spare: by growing, and if the store is full by removing rows.
+// Makes that many cells of a group spare: by growing, and in a nearly full store by removing rows.
 tensord_status table_make_room(struct table *table, int64_t group, int64_t count);
 cell_id table_take_row(struct table *table);
 void table_unref(struct table *table, int64_t group, cell_id cell);

@@ -7,6 +7,7 @@
 #include "daemon/replay/buffer.h"
 #include "daemon/replay/extras.h"
 #include "daemon/tasks.h"
+#include "shm/host.h"
 
 // How far writers may run ahead under samples_per_insert, unless `lead` says.
 enum { LEAD_ROWS = 256, LEAD_SHARE_OF_MIN_SIZE = 10 };
@@ -181,9 +182,9 @@ static tensord_status take_entry(struct row_writer *writer) {
     return TENSORD_OK;
 }
 
-static int64_t first_time(const struct row_writer *writer) {
+static int64_t time_at(const struct row_writer *writer, int64_t slot) {
     int64_t time = 0;
-    memcpy(&time, first_entry(writer), sizeof time);
+    memcpy(&time, writer->ring->entries + slot * writer->geometry.entry_bytes, sizeof time);
     return time;
 }
 
@@ -194,7 +195,7 @@ static struct row_writer *earliest(struct replay *replay, int64_t *until) {
     LIST_EACH(&replay->writers) {
         struct row_writer *writer = CONTAINER_OF(link, struct row_writer, link);
         if (writer->read == writer->written) continue;
-        int64_t time = first_time(writer);
+        int64_t time = time_at(writer, writer->slot);
         if (!found || time < found_time) {
             *until = found_time;
             found = writer;
@@ -211,17 +212,42 @@ static void stop_reading(struct row_writer *writer) {
     writer->written = writer->read;
 }
 
-static bool look_at_rings(struct replay *replay) {
-    bool has_entries = false;
+static uint64_t committed(struct row_writer *writer) {
+    if (writer->is_broken || writer->is_closed) return writer->written;
+    uint64_t written = writer->ring->positions.written;
+    if (written - writer->read <= (uint64_t)writer->geometry.capacity) return written;
+    stop_reading(writer);
+    return writer->written;
+}
+
+// One add may return, and another begin and return, between the looks at their two rings. So a
+// second round also takes whatever began before the first round ended.
+static void look_again(struct replay *replay) {
+    int64_t now = host_now();
     LIST_EACH(&replay->writers) {
         struct row_writer *writer = CONTAINER_OF(link, struct row_writer, link);
-        if (!writer->is_broken && !writer->is_closed)
-            writer->written = writer->ring->positions.written;
-        if (writer->written - writer->read > (uint64_t)writer->geometry.capacity)
-            stop_reading(writer);
-        has_entries |= writer->written != writer->read;
+        uint64_t end = committed(writer) - writer->read;
+        for (uint64_t at = writer->written - writer->read; at < end; at++, writer->written++)
+            if (time_at(writer, (writer->slot + (int64_t)at) % writer->geometry.capacity) > now)
+                break;
     }
+}
+
+static bool look_at_rings(struct replay *replay) {
+    bool has_entries = false;
+    int count = 0;
+    LIST_EACH(&replay->writers) {
+        struct row_writer *writer = CONTAINER_OF(link, struct row_writer, link);
+        writer->written = committed(writer);
+        has_entries |= writer->written != writer->read;
+        count++;
+    }
+    if (has_entries && count > 1) look_again(replay);
     return has_entries;
+}
+
+static bool is_copying(const struct replay *replay) {
+    return replay->copies || replay->table->saves;
 }
 
 void writers_drain(struct replay *replay) {
@@ -234,8 +260,14 @@ void writers_drain(struct replay *replay) {
         int64_t most = writer->geometry.capacity / 4; // before the client hears of the room
         do has_taken |= !(status = take_entry(writer));
         while (--most > 0 && !status && writer->read != writer->written &&
-               first_time(writer) <= until);
+               time_at(writer, writer->slot) <= until);
         writer->ring->positions.read = writer->read;
+        // Its own frames take the room that its rows lack, and would hold up the others for good.
+        if (status == TENSORD_E_FULL && writer->is_closed && !is_copying(replay)) {
+            replay->table->evicted_early += (int64_t)(writer->written - writer->read);
+            writer->written = writer->read;
+            status = TENSORD_OK;
+        }
         if (status == TENSORD_E_PROTOCOL) stop_reading(writer);
         if (writer->is_closed && writer->read == writer->written) writer_free(writer);
     }
@@ -255,7 +287,7 @@ void writers_set_limited(struct replay *replay) {
             replay->limits.samples_per_insert > 0;
 }
 
-// If some of its rows have found no room yet, the drain that takes them frees it.
+// If some of its rows have found no room yet, a later drain frees it.
 static void writer_end(struct lease *lease) {
     struct row_writer *writer = (struct row_writer *)lease;
     struct record *record = writer->replay->waiting.owner;
@@ -340,8 +372,8 @@ static tensord_status attempt_admission(struct request *request, struct waiter *
     struct row_writer *writer = admission->writer;
     writers_drain(writer->replay);
     if (admission->heeds_limit && has_run_ahead(writer->replay)) return STATUS_DEFER;
-    if (writer->read != writer->written && !link_is_alone(&request->server->tasks))
-        return STATUS_DEFER; // for a sample that has pinned every row
+    if (writer->read != writer->written && is_copying(writer->replay))
+        return STATUS_DEFER; // for the cells that those have pinned
     if (writer->read != writer->written)
         return FAIL(TENSORD_E_FULL, "the store has no room for the frames of even one row");
     write_nil(&request->writer);

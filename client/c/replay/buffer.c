@@ -113,7 +113,7 @@ tensord_status tensord_replay_new(tensord_store *store, const char *name,
     AUTO_SNAPSHOT struct snapshot like = {0};
     if (options->device) TRY(gpu_uuid_of(options->device, &exists));
     if (options->like) {
-        TRY(value_snapshot_branch(options->like, &like));
+        TRY(rows_snapshot(store, options->like, &like));
         TRY(rows_check_plain(like.node));
     }
     AUTO_CALL struct call *call = NULL;
@@ -179,6 +179,14 @@ static tensord_status send_priorities(tensord_replay *replay, int64_t count, con
     return call_run(&call);
 }
 
+// The daemon checks each message, which would be too late for those before it.
+static tensord_status check_ids(tensord_replay *replay, int64_t count, const int64_t *ids) {
+    tensord_replay_stats stats;
+    TRY(tensord_replay_get_stats(replay, &stats));
+    for (int64_t at = 0; at < count; at++) TRY(id_check(ids[at], stats.added));
+    return TENSORD_OK;
+}
+
 tensord_status tensord_replay_prioritize(tensord_replay *replay, const tensord_array *ids,
                                          const tensord_array *priorities) {
     AUTO_FREE int64_t *numbers = NULL;
@@ -189,6 +197,7 @@ tensord_status tensord_replay_prioritize(tensord_replay *replay, const tensord_a
     TRY(rows_read_each(replay->store, "priorities", priorities, &shape, TENSORD_FLOAT64, &values));
     int64_t count = shape_numel(shape.ndim, shape.sizes);
     for (int64_t at = 0; at < count; at++) TRY(priority_check(values[at]));
+    if (count > UPDATED_AT_ONCE) TRY(check_ids(replay, count, numbers));
     for (int64_t at = 0; at < count; at += UPDATED_AT_ONCE)
         TRY(send_priorities(replay, count - at < UPDATED_AT_ONCE ? count - at : UPDATED_AT_ONCE,
                             numbers + at, values + at));

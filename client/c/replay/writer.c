@@ -212,16 +212,18 @@ static tensord_status read_mask(tensord_store *store, const tensord_array *mask,
     return rows_read_each(store, "mask", mask, &steps->shape, TENSORD_BOOL, &steps->mask);
 }
 
-static tensord_status add_checked(tensord_writer *writer, struct steps *steps,
-                                  const tensord_array *mask, const tensord_array *priorities) {
-    tensord_store *store = writer->replay->store;
+static tensord_status read_options(tensord_store *store, const tensord_array *mask,
+                                   const tensord_array *priorities, struct steps *steps) {
     TRY(read_mask(store, mask, steps));
-    if (priorities) {
-        TRY(rows_read_each(store, "priority", priorities, &steps->shape, TENSORD_FLOAT64,
-                           &steps->priorities));
-        for (int64_t at = shape_numel(steps->shape.ndim, steps->shape.sizes); at--;)
-            if (!steps->mask || steps->mask[at]) TRY(priority_check(steps->priorities[at]));
-    }
+    if (!priorities) return TENSORD_OK;
+    TRY(rows_read_each(store, "priority", priorities, &steps->shape, TENSORD_FLOAT64,
+                       &steps->priorities));
+    for (int64_t at = shape_numel(steps->shape.ndim, steps->shape.sizes); at--;)
+        if (!steps->mask || steps->mask[at]) TRY(priority_check(steps->priorities[at]));
+    return TENSORD_OK;
+}
+
+static tensord_status add_checked(tensord_writer *writer, struct steps *steps) {
     lock(writer);
     tensord_status status = get_ready(writer);
     if (!status) status = write_steps(writer, steps);
@@ -261,6 +263,7 @@ static tensord_status add_tree(tensord_writer *writer, struct node *tree, int64_
                                const tensord_array *mask, const tensord_array *priorities) {
     CLEANUP(steps_free) struct steps steps;
     steps_init(&steps, writer, count);
+    TRY(read_options(writer->replay->store, mask, priorities, &steps)); // before keys are fixed
     const struct packing *packing = NULL;
     TRY(packing_for(writer->replay, tree, &steps.shape, &packing));
     AUTO_FREE tensord_array *leaves = malloc((size_t)packing->field_count * sizeof *leaves);
@@ -270,20 +273,20 @@ static tensord_status add_tree(tensord_writer *writer, struct node *tree, int64_
                                        collect_leaf, &next},
                    packing->model, tree));
     steps.leaves = leaves;
-    return add_checked(writer, &steps, mask, priorities);
+    return add_checked(writer, &steps);
 }
 
 tensord_status tensord_writer_add(tensord_writer *writer, tensord_value *step,
                                   const tensord_array *mask, const tensord_array *priorities) {
     AUTO_SNAPSHOT struct snapshot tree = {0};
-    TRY(rows_snapshot(step, &tree));
+    TRY(rows_snapshot(writer->replay->store, step, &tree));
     return add_tree(writer, tree.node, -1, mask, priorities);
 }
 
 tensord_status tensord_writer_extend(tensord_writer *writer, tensord_value *steps,
                                      const tensord_array *mask, const tensord_array *priorities) {
     AUTO_SNAPSHOT struct snapshot tree = {0};
-    TRY(rows_snapshot(steps, &tree));
+    TRY(rows_snapshot(writer->replay->store, steps, &tree));
     const struct node *first = tree.node;
     while (!first->ndim && !is_leaf(first) && first->count) first = first->children[0];
     if (!first->ndim)
@@ -310,8 +313,9 @@ tensord_status tensord_writer_add_leaves(tensord_writer *writer, const tensord_a
         tensord_status status = rows_check_array(&check, packing->fields[at].model, &leaves[at]);
         if (status) return rows_name_leaf(status, packing->model, (int)at);
     }
+    TRY(read_options(check.store, mask, priorities, &steps));
     steps.leaves = leaves;
-    return add_checked(writer, &steps, mask, priorities);
+    return add_checked(writer, &steps);
 }
 
 tensord_status tensord_writer_end_episode(tensord_writer *writer, const tensord_array *mask) {
