@@ -7,7 +7,10 @@ from importlib import metadata
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-SOURCES = "tests/gpu tests/support.py bench/gpu.py bench/harness.py examples/gpu_batches.py"
+SOURCES = (
+    "tests/gpu tests/support.py tests/replay_model.py "
+    "bench/gpu.py bench/harness.py examples/gpu_batches.py"
+)
 # The benchmark's peer and what it imports, all pure Python.
 PEERS = "tensordict pyvers cloudpickle packaging"
 
