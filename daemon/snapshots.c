@@ -96,8 +96,8 @@ static tensord_status run_save(struct task *task, int64_t allowance, struct runn
     uint64_t digest = 0;
     struct stat file;
     if (!runner) return STATUS_DEFER;
-    if (fstat(saving->fd, &file) ||
-        !S_ISREG(file.st_mode)) // which could keep writers waiting for ever
+    // Anything else could keep writers waiting for ever.
+    if (fstat(saving->fd, &file) || !S_ISREG(file.st_mode))
         return FAIL(TENSORD_E_VALUE, "it is not a regular file");
     return image_write(&saving->frozen.image, saving->fd, runner, &digest);
 }
@@ -141,12 +141,13 @@ static tensord_status reply_frozen(struct request *request, struct frozen *froze
             TRY(task_clone(request->server, &image->trees.nodes[at]));
         if (image->list_count) TRY(replay_describe_cells(request->server, frozen, extras));
     }
-    write_list(writer, *extras ? 8 : 6);
+    write_list(writer, *extras ? 9 : 7);
     write_uint(writer, frozen->changes);
     write_uint(writer, image->kind);
     write_string(writer, image->name ? image->name : "");
     write_string(writer, image->tag ? image->tag : "");
     write_bytes(writer, image->state.data ? image->state.data : "", image->state.end);
+    write_awaited_gpu(writer, image);
     write_list(writer, (size_t)image->trees.count);
     for (int at = 0; at < image->trees.count; at++)
         write_tree(writer, image->trees.nodes[at], &request->blocks);
@@ -194,6 +195,7 @@ static tensord_status read_restoring(struct request *request, struct restoring *
     image->kind = (tensord_kind)(read_uint(arguments) & UINT8_MAX);
     TRY(image_set_text(image, read_string(arguments), &image->tag));
     TRY(image_set_state(image, read_bytes(arguments)));
+    read_awaited_gpu(arguments, image);
     for (struct reader trees = read_list(arguments); trees.left;) {
         struct node *tree = NULL;
         TRY(read_source(request, &trees, NULL, &tree));

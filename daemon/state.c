@@ -62,8 +62,7 @@ static void keeping_free(struct keeping *keeping) {
     replacement_close(&keeping->file);
 }
 
-// Gives STATUS_DEFER if it is not to be kept, which also drops the file of what had its name
-// before.
+// Gives STATUS_DEFER if it is not to be kept, and then drops the name's earlier file.
 static tensord_status keeping_begin(struct server *server, struct record *record,
                                     struct keeping *keeping) {
     *keeping = (struct keeping){.record = record_ref(record), .file = NO_REPLACEMENT};
@@ -174,6 +173,7 @@ static tensord_status finish_write(struct task *task, struct request *request) {
     struct keeping *keeping = task->work;
     struct task *second = task_new(task->server, &kind, sizeof *keeping);
     if (!second) return TENSORD_OK;
+    if (keeping->file.fd >= 0) keeping->record->kept_digest = 0; // unknown until it is committed
     frozen_release(&keeping->frozen, NULL);
     *(struct keeping *)second->work = *keeping;
     *keeping = (struct keeping){.file = NO_REPLACEMENT};
@@ -288,7 +288,9 @@ static tensord_status load_file(struct server *server, const char *file) {
     CLEANUP(thawed_free) struct thawed thawed = {0};
     uint64_t digest = 0;
     tensord_status status =
-        image_read(fd, &(struct image_reading){reserve, .context = server, &transient_threads},
+        image_read(fd,
+                   &(struct image_reading){reserve, .context = server, &transient_threads,
+                                           .is_in_daemon = true},
                    &image, &digest);
     close(fd);
     TRY(status);
@@ -304,6 +306,15 @@ static tensord_status load_file(struct server *server, const char *file) {
     return status;
 }
 
+static int is_partial_file(const struct dirent *entry) { return is_temporary(entry->d_name); }
+
+// A daemon that is killed leaves one where files cannot be without a name, as on NFS.
+static void remove_partial_files(int folder) {
+    CLEANUP(listing_free) struct listing listing = {0};
+    listing.count = scandirat(folder, ".", &listing.entries, is_partial_file, NULL);
+    for (int at = 0; at < listing.count; at++) unlinkat(folder, listing.entries[at]->d_name, 0);
+}
+
 static tensord_status load_all(struct server *server, const char *path) {
     struct state *state = &server->state;
     if (mkdir(path, 0700) && errno != EEXIST)
@@ -313,6 +324,7 @@ static tensord_status load_all(struct server *server, const char *path) {
         return FAIL_ERRNO(TENSORD_E_SYSTEM, "cannot write there");
     if (flock(state->folder, LOCK_EX | LOCK_NB) && errno == EWOULDBLOCK)
         return FAIL(TENSORD_E_CONFLICT, "another daemon is using it");
+    remove_partial_files(state->folder);
     CLEANUP(listing_free) struct listing listing = {0};
     TRY(list_files(state->folder, &listing));
     for (int at = 0; at < listing.count; at++) {

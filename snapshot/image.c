@@ -35,7 +35,17 @@ tensord_status image_add_lists(struct image *image, int64_t count) {
 bool image_is_on_gpu(const struct image *image) {
     for (int at = 0; at < image->trees.count; at++)
         if (on_gpu(image->trees.nodes[at])) return true;
-    return image->list_count && image->lists[0].memory.device;
+    return image->awaits_gpu || (image->list_count && image->lists[0].memory.device);
+}
+
+void write_awaited_gpu(struct writer *writer, const struct image *image) {
+    if (image->awaits_gpu) write_bytes(writer, &image->gpu, sizeof image->gpu);
+    else write_nil(writer);
+}
+
+void read_awaited_gpu(struct reader *reader, struct image *image) {
+    image->awaits_gpu = !skip_nil(reader);
+    if (image->awaits_gpu) read_gpu(reader, &image->gpu);
 }
 
 bool leaf_is_dense(const struct node *leaf) {

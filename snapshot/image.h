@@ -1,4 +1,4 @@
-// What a snapshot holds, and how it is written and read. docs/files.md has the format.
+// What a snapshot holds, and how it is written and read. docs/snapshots.md has the format.
 #pragma once
 
 #include "proto/codec.h"
@@ -22,6 +22,8 @@ struct image {
     struct node_list trees;
     int list_count;
     struct cell_list *lists;
+    bool awaits_gpu; // a buffer that has no cells yet will have them on `gpu`
+    struct gpu_uuid gpu;
     struct arena arena; // for the name, the tag and the lists
 };
 
@@ -32,6 +34,9 @@ tensord_status image_set_state(struct image *image, struct slice frame);
 // Zeroed ones.
 tensord_status image_add_lists(struct image *image, int64_t count);
 bool image_is_on_gpu(const struct image *image);
+// In a message: nil, or the GPU that it awaits.
+void write_awaited_gpu(struct writer *writer, const struct image *image);
+void read_awaited_gpu(struct reader *reader, struct image *image);
 
 // Whether a leaf's elements leave no gap, so that it is saved as it lies. On a GPU it must be.
 bool leaf_is_dense(const struct node *leaf);
@@ -54,6 +59,7 @@ struct image_reading {
     int device;
     const tensord_key *keys; // of a TensorDict, or NULL for all
     size_t key_count;
+    bool is_in_daemon; // so that a buffer's bookkeeping need not pass through the store
 };
 
 // Fails with TENSORD_E_DAMAGED unless all that it has read is what was written.

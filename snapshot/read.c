@@ -21,6 +21,7 @@ struct file {
     struct extents extents;
     int64_t first_extent;   // of the tree that is being read
     struct node_list trees; // over the extents
+    int home;               // the device of a buffer's cells
     int *homes;             // each tree's device, for its leaves without elements
 };
 
@@ -132,6 +133,10 @@ static tensord_status read_head(struct file *file, struct slice *rest, struct im
     TRY(image_set_text(image, read_string(&fields), &image->name));
     TRY(image_set_text(image, read_string(&fields), &image->tag));
     TRY(image_set_state(image, read_bytes(&fields)));
+    uint64_t home = read_uint(&fields);
+    fields.failed |= home >= TENSORD_MAX_DEVICES;
+    fields.failed |= kind != TENSORD_REPLAY && (home || image->list_count);
+    file->home = kind == TENSORD_REPLAY ? device_for(file, (int64_t)home) : TENSORD_CPU;
     return read_end(&fields, "head");
 }
 
@@ -173,6 +178,12 @@ static bool is_wanted(const struct extent *extent, int64_t position, const struc
     return position < image->list_count || extent->storage.refs > 1;
 }
 
+static tensord_status advise(tensord_status status) {
+    if (status == TENSORD_E_DEVICE)
+        error_set("%s; device=\"cpu\" loads it on the host", error_message());
+    return status;
+}
+
 static tensord_status reserve_on(struct file *file, const struct image *image, int device) {
     const struct extents *extents = &file->extents;
     for (int64_t at = 0; at < extents->count;) {
@@ -181,7 +192,7 @@ static tensord_status reserve_on(struct file *file, const struct image *image, i
         struct storage *blocks[RESERVED_AT_ONCE] = {0};
         int count = 0;
         for (; at < extents->count && count < RESERVED_AT_ONCE; at++) {
-            if (extents->items[at]->storage.device != device ||
+            if (extents->items[at]->storage.device != device || extents->items[at]->block ||
                 !is_wanted(extents->items[at], at, image))
                 continue;
             group[count] = extents->items[at];
@@ -191,14 +202,32 @@ static tensord_status reserve_on(struct file *file, const struct image *image, i
             count ? file->reading->reserve(file->reading->context, device, count, sizes, blocks)
                   : TENSORD_OK;
         while (count--) group[count]->block = blocks[count];
-        if (status == TENSORD_E_DEVICE)
-            error_set("%s; device=\"cpu\" loads it on the host", error_message());
-        TRY(status);
+        TRY(advise(status));
     }
     return TENSORD_OK;
 }
 
+// A buffer that filled the budget must fit it again.
+static tensord_status reserve_bookkeeping(struct file *file, const struct image *image) {
+    for (int64_t at = image->list_count; at < file->extents.count; at++) {
+        struct extent *extent = file->extents.items[at];
+        if (!(extent->block = storage_on_heap(extent->storage.size))) return FAIL_NOMEM();
+    }
+    return TENSORD_OK;
+}
+
+// What has no bytes reserves nothing, and still needs its GPU to be there.
+static tensord_status find_homes(const struct file *file, struct image *image) {
+    struct gpu_uuid uuid;
+    for (int at = 0; at < file->trees.count; at++)
+        if (file->homes[at]) TRY(gpu_uuid_of(file->homes[at], &uuid));
+    image->awaits_gpu = file->home && !image->list_count;
+    return image->awaits_gpu ? gpu_uuid_of(file->home, &image->gpu) : TENSORD_OK;
+}
+
 static tensord_status reserve(struct file *file, const struct image *image) {
+    if (image->kind == TENSORD_REPLAY && file->reading->is_in_daemon)
+        TRY(reserve_bookkeeping(file, image));
     uint64_t devices = 0;
     for (int64_t at = 0; at < file->extents.count; at++)
         devices |= DEVICE_BIT(file->extents.items[at]->storage.device);
@@ -269,6 +298,7 @@ tensord_status image_read(int fd, const struct image_reading *reading, struct im
         TRY(tree_keep(&file.trees.nodes[0], reading->keys, reading->key_count, true));
     if (image->kind == TENSORD_REPLAY) keep_trees_on_host(&file, image);
     TRY(reserve(&file, image));
+    TRY(advise(find_homes(&file, image)));
     TRY(read_data(&file));
     for (int at = 0; at < image->list_count; at++) {
         image->lists[at].block = storage_ref(file.extents.items[at]->block);
@@ -277,6 +307,8 @@ tensord_status image_read(int fd, const struct image_reading *reading, struct im
     for (int at = 0; at < file.trees.count; at++) {
         struct node *tree = NULL;
         TRY(tree_map(file.trees.nodes[at], place_leaf, &file.homes[at], &tree));
+        if (!tree->weight.leaves && file.homes[at])
+            tree->weight.devices = DEVICE_BIT(file.homes[at]);
         TRY(node_list_add(&image->trees, tree));
     }
     *digest = file.header.digest;

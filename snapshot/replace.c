@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <fnmatch.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
@@ -25,6 +26,10 @@ static tensord_status choose_temporary(struct replacement *replacement) {
     return TENSORD_OK;
 }
 
+bool is_temporary(const char *name) {
+    return fnmatch(".tensord-????????????????.partial", name, 0) == 0;
+}
+
 static tensord_status open_folder(struct replacement *replacement, char *path) {
     char *slash = strrchr(path, '/');
     const char *name = slash ? slash + 1 : path;
@@ -37,14 +42,28 @@ static tensord_status open_folder(struct replacement *replacement, char *path) {
                                    : TENSORD_OK;
 }
 
+// Unlike realpath, also to a file that is yet to be made.
+static tensord_status follow_links(const char *path, char target[PATH_MAX]) {
+    enum { MOST_LINKS = 40 };
+    char link[PATH_MAX];
+    ssize_t length = (ssize_t)strlen(path);
+    for (int links = 0, kept = 0; links < MOST_LINKS && kept + length < PATH_MAX; links++) {
+        *(char *)mempcpy(target + kept, links ? link : path, (size_t)length) = '\0';
+        if ((length = readlink(target, link, sizeof link)) <= 0) return TENSORD_OK;
+        const char *slash = strrchr(target, '/');
+        kept = *link == '/' || !slash ? 0 : (int)(slash + 1 - target);
+    }
+    return FAIL(TENSORD_E_VALUE, "its path is too long, or its links go round in a circle");
+}
+
 // A file without a name leaves nothing behind if its writer is killed. NFS has no such files.
 tensord_status replacement_open(struct replacement *replacement, const char *path, unsigned mode) {
     struct stat old;
     bool exists = !stat(path, &old);
     if (exists && !S_ISREG(old.st_mode))
         return FAIL(TENSORD_E_VALUE, "it exists, and is not a regular file");
-    AUTO_FREE char *target = exists ? realpath(path, NULL) : strdup(path);
-    if (!target) return FAIL_ERRNO(TENSORD_E_SYSTEM, "cannot follow its path");
+    char target[PATH_MAX];
+    TRY(follow_links(path, target));
     TRY(open_folder(replacement, target));
     replacement->fd = openat(replacement->folder, ".", O_TMPFILE | O_WRONLY | O_CLOEXEC, mode);
     if (replacement->fd < 0 && errno == EOPNOTSUPP) {

@@ -19,3 +19,5 @@ void replacement_close(struct replacement *replacement);
 tensord_status replacement_open(struct replacement *replacement, const char *path, unsigned mode);
 // Returns once the new file is on the disk, under the name.
 tensord_status replacement_commit(struct replacement *replacement);
+// Whether a new file might have this name for now.
+bool is_temporary(const char *name);

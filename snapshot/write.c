@@ -32,15 +32,20 @@ static int by_start(const void *a, const void *b) {
     return (first > second) - (first < second);
 }
 
-// Widens each dense span to the whole of those that it overlaps, and has it point at their first.
+// Rows of one leaf touch, and a lazy stack of them would otherwise come back as a block for each.
+static bool joins(const struct span *first, const struct span *next) {
+    return (uintptr_t)next->start < (uintptr_t)first->end ||
+           (next->start == first->end && next->leaf->storage == first->leaf->storage);
+}
+
+// Widens each dense span to the whole of those that it joins, and has it point at their first.
 static void merge_spans(struct span **sorted, int count, struct span **firsts,
                         const struct span *all) {
     qsort(sorted, (size_t)count, sizeof(struct span *), by_start);
     for (int at = 0, end = 0; at < count; at = end) {
         struct span *first = sorted[at];
         int64_t alignment = 1;
-        for (end = at; end < count && (uintptr_t)sorted[end]->start < (uintptr_t)first->end;
-             end++) {
+        for (end = at; end < count && joins(first, sorted[end]); end++) {
             if ((uintptr_t)sorted[end]->end > (uintptr_t)first->end) first->end = sorted[end]->end;
             if (dtype_size(sorted[end]->leaf->dtype) > alignment)
                 alignment = dtype_size(sorted[end]->leaf->dtype);
@@ -141,14 +146,17 @@ static tensord_status describe(const struct image *image, struct extents *extent
         extent->cells = list;
         extent->room = list->room;
     }
+    int device = image->list_count ? image->lists[0].memory.device : TENSORD_CPU;
+    if (image->awaits_gpu) TRY(gpu_find(&image->gpu, &device));
     struct writer writer;
     frame_begin(&writer, frames);
-    write_list(&writer, 5);
+    write_list(&writer, 6);
     write_extents(&writer, extents, 0);
     write_uint(&writer, image->kind);
     write_string(&writer, image->name ? image->name : "");
     write_string(&writer, image->tag ? image->tag : "");
     write_bytes(&writer, image->state.data ? image->state.data : "", buffer_length(&image->state));
+    write_int(&writer, device);
     TRY(frame_end(&writer));
     for (int at = 0; at < image->trees.count; at++)
         TRY(describe_tree(image->trees.nodes[at], extents, frames));

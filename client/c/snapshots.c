@@ -76,6 +76,7 @@ static tensord_status save_from_gpu(struct saving *saving, int fd) {
     TRY(image_set_text(&image, read_string(&fields), &image.name));
     TRY(image_set_text(&image, read_string(&fields), &image.tag));
     TRY(image_set_state(&image, read_bytes(&fields)));
+    read_awaited_gpu(&fields, &image);
     for (struct reader trees = read_list(&fields); trees.left;) {
         AUTO_NODE struct node *tree = NULL;
         TRY(read_tree(&trees, &call->blocks, NULL, &tree));
@@ -153,12 +154,13 @@ static tensord_status restore(tensord_store *store, const char *name, const stru
                               tensord_value **value) {
     AUTO_CALL struct call *call = NULL;
     TRY(board_ensure(store));
-    TRY(call_new(store, OP_RESTORE, 6, &call));
+    TRY(call_new(store, OP_RESTORE, 7, &call));
     if (name) write_string(&call->writer, name);
     else write_nil(&call->writer);
     write_uint(&call->writer, image->kind);
     write_string(&call->writer, image->tag);
     write_bytes(&call->writer, image->state.data, image->state.end);
+    write_awaited_gpu(&call->writer, image);
     AUTO_FREE struct snapshot *kept = calloc((size_t)image->trees.count + 1, sizeof *kept);
     if (!kept) return FAIL_NOMEM();
     tensord_status status = write_trees(call, image, kept);

@@ -11,6 +11,7 @@ enum { SPARE_SHARE = 64, STEP_BYTES = 32 << 20, SMALLEST_STEP_BYTES = 64 << 10 }
 void cells_init(struct cells *cells, int64_t width, int64_t wanted) {
     int64_t more = wanted / SPARE_SHARE;
     *cells = (struct cells){width, .first_count = (cell_id)(wanted + more + 2), .fresh = 1};
+    cells->usual_count = cells->first_count;
     if (more > STEP_BYTES / width) more = STEP_BYTES / width;
     if (more < SMALLEST_STEP_BYTES / width) more = SMALLEST_STEP_BYTES / width;
     cells->more_count = (cell_id)more + 1;
@@ -33,8 +34,8 @@ tensord_status array_resize(void *array, int64_t count, size_t size) {
 
 tensord_status cells_fit_block(struct cells *cells, const struct storage *block) {
     int64_t count = block->size / cells->width;
-    if (count < cells->first_count || count > UINT32_MAX)
-        return FAIL(TENSORD_E_DAMAGED, "its cells do not match its capacity");
+    if (count < 1 || count > UINT32_MAX)
+        return FAIL(TENSORD_E_DAMAGED, "its cells do not match its rows");
     cells->first_count = (cell_id)count;
     return TENSORD_OK;
 }

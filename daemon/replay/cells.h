@@ -10,6 +10,7 @@ typedef uint32_t cell_id;
 struct cells {
     int64_t width;
     cell_id count, first_count, more_count; // in all, in the first block, and in each other
+    cell_id usual_count;                    // in a first block that is not given
     int block_count;
     struct storage **blocks;
     uint32_t *refs;
@@ -28,7 +29,7 @@ static inline int64_t cells_grown(const struct cells *cells) {
 // By a block that is `given`, or else by a new one.
 tensord_status cells_grow(struct cells *cells, struct storage *given, struct pool *pool,
                           struct runner *runner);
-// Before the first block, if that is to be this one, which must be large enough.
+// Before the first block, if that is to be this one. Another release may have sized it.
 tensord_status cells_fit_block(struct cells *cells, const struct storage *block);
 // After the references to the cells of a given block have been counted.
 void cells_list_free(struct cells *cells);

@@ -1,4 +1,6 @@
 // A buffer as a snapshot. Cells keep their numbers, since the order of draws depends on them.
+#include <math.h>
+
 #include "daemon/replay/buffer.h"
 #include "daemon/replay/extras.h"
 #include "daemon/replay/priorities.h"
@@ -42,11 +44,21 @@ static tensord_status begin_lists(const struct table *table, struct image *image
         if (!addresses) return FAIL_NOMEM();
         int64_t zeros = table_address(table, group, 0); // for the cells of rows that have gone
         for (cell_id cell = 0; cell < cells->fresh; cell++) addresses[cell] = zeros;
-        int64_t room = cells->fresh > cells->first_count ? cells->fresh : cells->first_count;
-        image->lists[group] = (struct cell_list){table->memory, addresses, cells->fresh,
-                                                 cells->width, room * cells->width};
+        image->lists[group] =
+            (struct cell_list){table->memory, addresses, cells->fresh, cells->width};
     }
     return TENSORD_OK;
+}
+
+// By the rows alone, so that a buffer that has just been loaded gives the same file again.
+static void end_lists(const struct table *table, struct image *image) {
+    for (int group = 0; group < image->list_count; group++) {
+        struct cell_list *list = &image->lists[group];
+        int64_t usual = table->groups[group].usual_count;
+        while (list->count > 1 && list->addresses[list->count - 1] == list->addresses[0])
+            list->count--;
+        list->room = (list->count > usual ? list->count : usual) * list->width;
+    }
 }
 
 static void list_cell(const struct table *table, struct image *image, uint32_t group,
@@ -94,8 +106,43 @@ static tensord_status freeze_table(struct table *table, struct image *image, voi
     TRY(begin_lists(table, image));
     if (!(*held = pin_new(table->length))) return FAIL_NOMEM();
     freeze_rows(table, &columns, image, *held);
+    end_lists(table, image);
+    ((struct pin *)*held)->is_save = true;
     table->saves++;
     return TENSORD_OK;
+}
+
+// Where a leaf lies in the cells follows from the rules. It is saved all the same, for other
+// readers, and so that a release that packs rows differently cannot misread them.
+enum { PLACE_NUMBERS = 4 };
+
+static void place_of(const struct packing *packing, int position, int64_t *numbers) {
+    const struct field *field = &packing->fields[position];
+    numbers[0] = field->group;
+    numbers[1] = packing->widths[field->group];
+    numbers[2] = field->depth;
+    numbers[3] = field->offset;
+}
+
+static void write_layout(struct writer *writer, const struct packing *packing) {
+    write_list(writer, (size_t)packing->field_count);
+    for (int at = 0; at < packing->field_count; at++) {
+        int64_t numbers[PLACE_NUMBERS];
+        place_of(packing, at, numbers);
+        write_ints(writer, PLACE_NUMBERS, numbers);
+    }
+}
+
+static tensord_status check_layout(struct reader layout, const struct packing *packing) {
+    for (int at = 0; at < packing->field_count; at++) {
+        int64_t own[PLACE_NUMBERS];
+        int64_t saved[PLACE_NUMBERS] = {0};
+        place_of(packing, at, own);
+        if (read_ints(&layout, PLACE_NUMBERS, saved) != PLACE_NUMBERS ||
+            memcmp(own, saved, sizeof own) != 0)
+            return FAIL(TENSORD_E_DAMAGED, "its rows are not laid out as their rules say");
+    }
+    return read_end(&layout, "layout");
 }
 
 tensord_status replay_freeze(struct service *service, struct image *image, void **held) {
@@ -115,15 +162,16 @@ tensord_status replay_freeze(struct service *service, struct image *image, void 
     if (table)
         write_ints(&writer, 3, (int64_t[]){table->next_id, table->unseen, table->evicted_early});
     else write_nil(&writer);
-    if (replay->on_gpu && !table) write_bytes(&writer, &replay->gpu, sizeof replay->gpu);
+    if (table) write_layout(&writer, &table->packing);
     else write_nil(&writer);
     TRY(frame_end(&writer));
+    image->awaits_gpu = replay->on_gpu && !table;
+    image->gpu = replay->gpu;
     return table ? freeze_table(table, image, held) : TENSORD_OK;
 }
 
 void replay_unfreeze(struct service *service, void *held, struct storage *token) {
     struct replay *replay = (struct replay *)service;
-    replay->table->saves--;
     table_unpin(replay->table, held, token);
     replay_stir(replay);
 }
@@ -207,8 +255,8 @@ static tensord_status thaw_rows(struct table *table, const struct node *tree,
     if (length > table->settings.capacity) return FAIL_ROW();
     for (int64_t at = 0; at < length; at++) TRY(thaw_row(table, &columns, at));
     int64_t at = 0;
-    for (cell_id cell = table->oldest; cell; cell = table->rows[cell].newer) {
-        uint32_t place = ONCE(columns.place[at++]);
+    for (cell_id cell = table->oldest; cell; cell = table->rows[cell].newer, at++) {
+        uint32_t place = ONCE(columns.place[at]);
         if (place >= length) return FAIL_ROW();
         table_swap_places(table, table->rows[cell].place, place);
     }
@@ -217,17 +265,18 @@ static tensord_status thaw_rows(struct table *table, const struct node *tree,
         return FAIL_ROW();
     table->next_id = counts[0];
     table->unseen = counts[1];
-    table->evicted_early = counts[2];
+    table->evicted_early = counts[2] & (MAX_ELEMENTS - 1);
     for (int group = 0; group < packing->group_count; group++)
         cells_list_free(&table->groups[group]);
     return TENSORD_OK;
 }
 
 static tensord_status thaw_table(struct replay *replay, const struct image *image,
-                                 const int64_t *counts) {
+                                 const int64_t *counts, struct reader layout) {
     struct table *table = replay->table = calloc(1, sizeof *table);
     if (!table) return FAIL_NOMEM();
     TRY(replay_lay_out(replay, image->trees.nodes[0], table));
+    TRY(check_layout(layout, &table->packing));
     if (image->list_count != table->packing.group_count)
         return FAIL(TENSORD_E_DAMAGED, "it lacks cells");
     struct storage *blocks[MAX_FRAMES + 1];
@@ -261,10 +310,12 @@ tensord_status replay_thaw(struct server *server, const struct image *image, str
     replay->stale_updates = counts[1] & (MAX_ELEMENTS - 1);
     bool is_sized = !skip_nil(&state);
     if (is_sized) read_ints(&state, 3, counts);
-    replay->on_gpu = !skip_nil(&state);
-    if (replay->on_gpu) read_gpu(&state, &replay->gpu);
-    state.failed |= image->trees.count != 2 * is_sized;
+    struct reader layout = is_sized ? read_list(&state) : (struct reader){0};
+    state.failed |= !is_sized && !skip_nil(&state);
+    replay->on_gpu = image->awaits_gpu;
+    replay->gpu = image->gpu;
+    state.failed |= !isfinite(replay->credit) || image->trees.count != 2 * is_sized;
     TRY(read_end(&state, "replay buffer"));
     TRY(replay_check_options(replay));
-    return is_sized ? thaw_table(replay, image, counts) : TENSORD_OK;
+    return is_sized ? thaw_table(replay, image, counts, layout) : TENSORD_OK;
 }

@@ -192,7 +192,7 @@ void table_find_all(const struct table *table, int64_t count, const int64_t *ids
 
 struct pin *pin_new(int64_t most) {
     struct pin *pin = malloc(sizeof *pin + (size_t)most * sizeof *pin->cells);
-    if (pin) pin->count = 0;
+    if (pin) *pin = (struct pin){0};
     return pin;
 }
 
@@ -205,6 +205,7 @@ void table_unpin(struct table *table, struct pin *pin, struct storage *token) {
     }
     for (int64_t at = 0; at < pin->count; at++)
         table_unref(table, pin->cells[at].group, pin->cells[at].cell);
+    table->saves -= pin->is_save;
     free(pin);
 }
 

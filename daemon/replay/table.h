@@ -34,6 +34,7 @@ enum { LOTTERIES = 8 };
 struct pin {
     struct link link;
     struct storage *token; // it lasts until nobody else has this block
+    bool is_save;          // it counts among the table's saves
     int64_t count;
     struct pinned {
         uint32_t group;
