@@ -200,14 +200,19 @@ double read_double(struct reader *reader) {
     return (double)read_int(reader);
 }
 
+// msgpack may give NULL for no bytes, which memcpy and its like do not take.
+static struct slice slice_of(const char *bytes, size_t length) {
+    return (struct slice){length ? bytes : "", length};
+}
+
 struct slice read_string(struct reader *reader) {
     msgpack_object_str string = take(reader, MSGPACK_OBJECT_STR)->str;
-    return (struct slice){string.ptr, string.size};
+    return slice_of(string.ptr, string.size);
 }
 
 struct slice read_bytes(struct reader *reader) {
     msgpack_object_bin bytes = take(reader, MSGPACK_OBJECT_BIN)->bin;
-    return (struct slice){bytes.ptr, bytes.size};
+    return slice_of(bytes.ptr, bytes.size);
 }
 
 struct reader read_list(struct reader *reader) {
