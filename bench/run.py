@@ -19,6 +19,7 @@ import tensordict
 import torch
 
 import core
+import files
 import loading
 import model
 import readers
@@ -28,7 +29,7 @@ import tensord
 from harness import duration, measure, print_header
 from workloads import SCHEMAS, Workload
 
-SUITES = {"core": core, "model": model, "loading": loading, "replay": replay}
+SUITES = {"core": core, "model": model, "loading": loading, "replay": replay, "files": files}
 # TorchRL needs an older tensordict, so both have a folder of their own in the environment.
 TORCHRL = str(Path(sys.prefix, "torchrl"))
 
