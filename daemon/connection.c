@@ -45,7 +45,7 @@ void say_farewell(int socket, tensord_status status) {
 void connection_dismiss(struct connection *connection, tensord_status status) {
     struct channel *channel = &connection->channel;
     if (connection->dismissed) return;
-    log_line("no longer serving pid %d: %s", connection->pid, error_message());
+    log_warning("no longer serving pid %d: %s", connection->pid, error_message());
     channel_flush(channel);
     if (channel->lane || !buffer_length(&channel->out)) say_farewell(channel->socket, status);
     shutdown(channel->socket, SHUT_WR);
@@ -140,7 +140,7 @@ tensord_status connection_new(struct server *server, int socket, struct connecti
     struct connection *made = malloc(sizeof *made);
     if (!made) return FAIL_NOMEM();
     *made = (struct connection){.server = server, .channel = {.socket = socket}};
-    tensord_status status = endpoint_check_peer(socket, server->options.socket, &made->pid);
+    tensord_status status = server_admits(server, socket, &made->pid);
     if (!status && uv_poll_init(&server->loop, &made->poll, socket))
         status = FAIL(TENSORD_E_SYSTEM, "cannot watch a client's socket");
     if (status) {

@@ -2,7 +2,6 @@
 
 #include <sys/file.h>
 #include <sys/resource.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 #include "daemon/connection.h"
@@ -15,7 +14,7 @@ enum {
 
 static tensord_status admit(struct server *server, int socket) {
     pid_t pid = 0;
-    TRY(endpoint_check_peer(socket, server->options.socket, &pid));
+    TRY(server_admits(server, socket, &pid));
     if (server->connection_count >= MAX_CONNECTIONS)
         return FAIL(TENSORD_E_LIMIT, "the daemon is at its limit of %d connections",
                     MAX_CONNECTIONS);
@@ -47,7 +46,7 @@ static void accept_one(uv_poll_t *poll, int status, int events) {
     }
     tensord_status refusal = admit(poll->loop->data, socket);
     if (!refusal) return;
-    log_line("refused a client: %s", error_message());
+    log_warning("refused a client: %s", error_message());
     say_farewell(socket, refusal);
     close(socket);
 }
@@ -91,34 +90,68 @@ static tensord_status remove_stale(const struct sockaddr_un *address) {
                         : TENSORD_OK;
 }
 
-tensord_status listener_open(struct listener *listener, uv_loop_t *loop, const char *path) {
-    struct sockaddr_un address;
-    TRY(endpoint_address(path, &address));
-    TRY(take_lock(listener, path));
-    TRY(remove_stale(&address));
-    int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
-    if (fd < 0) return FAIL_ERRNO(TENSORD_E_SYSTEM, "cannot create a socket");
-    // On Linux the file takes its mode from the socket, so it is never open to others.
-    if (fchmod(fd, 0600) || bind(fd, (const void *)&address, sizeof address)) {
-        error_set_errno("cannot bind %s", QUOTED(path));
-        close(fd);
-        return TENSORD_E_SYSTEM;
-    }
-    listener->socket = fd;
-    if (listen(fd, MAX_CONNECTIONS) || uv_poll_init(loop, &listener->poll, fd))
-        return FAIL_ERRNO(TENSORD_E_SYSTEM, "cannot listen on %s", QUOTED(path));
+static tensord_status watch(struct listener *listener, uv_loop_t *loop) {
+    int failure = uv_poll_init(loop, &listener->poll, listener->socket);
+    if (failure)
+        return FAIL(TENSORD_E_SYSTEM, "cannot watch %s: %s", QUOTED(listener->path),
+                    uv_strerror(failure));
     uv_timer_init(loop, &listener->retry);
     resume(&listener->retry);
     return TENSORD_OK;
 }
 
+// The mode comes from the umask, since a chmod afterwards would follow a link. No other thread
+// makes files yet, and nobody can connect before listen(), by when the file has its group.
+static tensord_status bind_file(struct listener *listener, const struct sockaddr_un *address,
+                                gid_t group) {
+    const char *path = listener->path;
+    mode_t mask = umask(group == NO_GROUP ? 0177 : 0117);
+    int failed = bind(listener->socket, (const void *)address, sizeof *address);
+    umask(mask);
+    if (failed || lstat(path, &listener->file))
+        return FAIL_ERRNO(TENSORD_E_SYSTEM, "cannot bind %s", QUOTED(path));
+    if (group != NO_GROUP && lchown(path, (uid_t)-1, group))
+        return FAIL_ERRNO(TENSORD_E_SYSTEM,
+                          "cannot give %s to group %u, of which the daemon must be a member",
+                          QUOTED(path), group);
+    return TENSORD_OK;
+}
+
+tensord_status listener_open(struct listener *listener, uv_loop_t *loop, const char *path,
+                             gid_t group) {
+    struct sockaddr_un address;
+    TRY(endpoint_address(path, &address));
+    TRY(take_lock(listener, path));
+    TRY(remove_stale(&address));
+    listener->socket = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+    if (listener->socket < 0) return FAIL_ERRNO(TENSORD_E_SYSTEM, "cannot create a socket");
+    // On Linux this bounds the file's mode even where a default ACL overrides the umask.
+    fchmod(listener->socket, group == NO_GROUP ? 0600 : 0660);
+    TRY(bind_file(listener, &address, group));
+    if (listen(listener->socket, MAX_CONNECTIONS))
+        return FAIL_ERRNO(TENSORD_E_SYSTEM, "cannot listen on %s", QUOTED(path));
+    return watch(listener, loop);
+}
+
+tensord_status listener_adopt(struct listener *listener, uv_loop_t *loop, const char *path,
+                              int socket) {
+    *listener = (struct listener){path, -1, socket};
+    return watch(listener, loop);
+}
+
+// A socket unit that starts while this daemon runs replaces the file with its own.
+static bool has_own_file(const struct listener *listener) {
+    struct stat now;
+    return listener->file.st_mode && !lstat(listener->path, &now) &&
+           now.st_dev == listener->file.st_dev && now.st_ino == listener->file.st_ino;
+}
+
 void listener_close(struct listener *listener) {
     if (!listener->path) return;
     if (listener->poll.loop) uv_poll_stop(&listener->poll);
-    if (listener->socket >= 0) {
-        unlink(listener->path);
-        close(listener->socket);
-    }
+    if (has_own_file(listener)) unlink(listener->path);
+    if (listener->socket >= 0) close(listener->socket);
+    if (listener->lock < 0) return;
     unlink(endpoint_lock_path(listener->path).chars);
     close(listener->lock);
 }

@@ -5,6 +5,7 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
+#include "daemon/activation.h"
 #include "daemon/connection.h"
 #include "shm/host.h"
 
@@ -12,7 +13,7 @@ enum { MAX_THREADS = 1024, MAX_DEFAULT_THREADS = 64, FIRST_CLIENT_FD = 3, EXIT_U
 
 static const char usage[] =
     "Usage: tensord [--socket PATH] [--memory SIZE] [--gpu-memory SIZE] [--threads N]\n"
-    "               [--state-dir DIR]\n"
+    "               [--state-dir DIR] [--allow-group GROUP]\n"
     "Owns TensorDicts in shared memory and serves them on a Unix socket, in the foreground.\n"
     "\n"
     "  --socket PATH      where to listen (default: $TENSORD_SOCKET, else the user's own socket)\n"
@@ -24,6 +25,7 @@ static const char usage[] =
     "and then\n"
     "  --save-seconds N   the time between those saves (default: 600)\n"
     "  --ticket-seconds N how long data that was sent and not received is kept (default: 600)\n"
+    "  --allow-group GROUP let the members of this group in too, by its name or number\n"
     "  --version\n"
     "  --help\n";
 
@@ -46,6 +48,7 @@ static tensord_status parse(int argc, char **argv, struct server_options *option
                                           {"ticket-seconds", required_argument, NULL, 'e'},
                                           {"state-dir", required_argument, NULL, 'S'},
                                           {"save-seconds", required_argument, NULL, 'i'},
+                                          {"allow-group", required_argument, NULL, 'G'},
                                           {"private", no_argument, NULL, 'p'},
                                           {"on-demand", no_argument, NULL, 'd'},
                                           {"version", no_argument, NULL, 'V'},
@@ -65,6 +68,7 @@ static tensord_status parse(int argc, char **argv, struct server_options *option
         case 'i':
             TRY(parse_count("--save-seconds", optarg, INT_MAX, &options->save_seconds));
             break;
+        case 'G': TRY(access_parse_group(optarg, &options->group)); break;
         case 'p': options->lifetime = RUN_WHILE_OWNER_LIVES; break;
         case 'd': options->lifetime = RUN_WHILE_USED; break;
         case 'V': exit(puts("tensord " TENSORD_VERSION) < 0);
@@ -97,6 +101,18 @@ static void raise_file_limit(void) {
     setrlimit(RLIMIT_NOFILE, &files);
 }
 
+static tensord_status choose_socket(struct server_options *options, char path[SOCKET_PATH_BYTES]) {
+    if (options->first_client < 0) TRY(activation_take(&options->passed_socket, path));
+    if (options->passed_socket >= 0) options->socket = path;
+    if (!options->socket) options->socket = getenv("TENSORD_SOCKET");
+    if (options->socket && *options->socket) return TENSORD_OK;
+    if (options->group != NO_GROUP)
+        return FAIL(TENSORD_E_VALUE,
+                    "--allow-group needs --socket, since no other user can reach the default one");
+    options->socket = path;
+    return endpoint_default(path);
+}
+
 static tensord_status run(struct server_options options) {
     signal(SIGPIPE, SIG_IGN);
     signal(SIGXFSZ, SIG_IGN); // `ulimit -f` bounds a memfd too
@@ -105,12 +121,8 @@ static tensord_status run(struct server_options options) {
     if (options.first_client >= 0) closefrom(FIRST_CLIENT_FD + 1);
     if (options.lifetime == RUN_WHILE_USED) TRY(detach());
 
-    char own_socket[SOCKET_PATH_BYTES];
-    if (!options.socket) options.socket = getenv("TENSORD_SOCKET");
-    if (!options.socket || !*options.socket) {
-        TRY(endpoint_default(own_socket));
-        options.socket = own_socket;
-    }
+    char socket[SOCKET_PATH_BYTES] = "";
+    TRY(choose_socket(&options, socket));
     if (!options.memory) options.memory = host_memory("").total / 2;
     if (!options.threads) {
         int cpus = host_cpus("");
@@ -120,15 +132,19 @@ static tensord_status run(struct server_options options) {
 }
 
 int main(int argc, char **argv) {
-    struct server_options options = {
-        .ticket_seconds = 600, .save_seconds = 600, .first_client = -1};
+    struct server_options options = {.passed_socket = -1,
+                                     .group = NO_GROUP,
+                                     .ticket_seconds = 600,
+                                     .save_seconds = 600,
+                                     .first_client = -1};
+    log_open();
     if (parse(argc, argv, &options)) {
-        log_line("%s; see tensord --help", error_message());
+        log_error("%s; see tensord --help", error_message());
         return EXIT_USAGE;
     }
     tensord_status status = run(options);
     if (!status) return EXIT_SUCCESS;
     if (options.first_client >= 0) say_farewell(options.first_client, status);
-    else log_line("%s", error_message());
+    else log_error("%s", error_message());
     return EXIT_FAILURE;
 }

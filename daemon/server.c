@@ -1,7 +1,6 @@
 #include "daemon/server.h"
 
 #include <signal.h>
-#include <stdarg.h>
 #include <sys/random.h>
 
 #include "daemon/gpus.h"
@@ -16,13 +15,8 @@ enum { LINGER_MS = 1000 };
 // One hashes while another writes, and that is about as fast as a file takes bytes.
 enum { FILE_THREADS = 3 };
 
-void log_line(const char *format, ...) {
-    char line[3 * ERROR_CAPACITY];
-    va_list arguments;
-    va_start(arguments, format);
-    vsnprintf(line, sizeof line, format, arguments);
-    va_end(arguments);
-    fprintf(stderr, "tensord: %s\n", line);
+tensord_status server_admits(const struct server *server, int socket, pid_t *pid) {
+    return access_check(socket, server->options.socket, server->options.group, pid);
 }
 
 // Whether `ask` says yes for any pool, having asked each.
@@ -60,6 +54,7 @@ static void keep_up(uv_prepare_t *upkeep) {
     if (!link_is_alone(&server->stirred)) connections_poll(server);
     if (!uv_is_active((uv_handle_t *)&server->trimming) && any_pool(server, pool_has_idle_memory))
         uv_timer_start(&server->trimming, end_period, TRIM_PERIOD_MS, 0);
+    notify_keep_up(server);
     if (server->options.lifetime != RUN_WHILE_USED) return;
     if (server->connection_count || server->catalog.count || server->ticket_count)
         uv_timer_stop(&server->lingering);
@@ -112,11 +107,16 @@ static tensord_status start(struct server *server) {
     server->pools[TENSORD_CPU] = pool;
     TRY(start_handles(server));
     TRY(crew_start(&server->crew, options->threads, announce_chore));
-    TRY(listener_open(&server->listener, &server->loop, options->socket));
+    struct listener *listener = &server->listener;
+    if (options->passed_socket >= 0)
+        TRY(listener_adopt(listener, &server->loop, options->socket, options->passed_socket));
+    else TRY(listener_open(listener, &server->loop, options->socket, options->group));
+    TRY(notify_starting(server));
     TRY(state_open(server));
     if (options->first_client < 0) {
         log_line("listening on %s with a budget of %s", QUOTED(options->socket),
                  BYTES(options->memory));
+        notify_ready(server);
         return TENSORD_OK;
     }
     struct connection *first = NULL;
@@ -132,6 +132,7 @@ static void close_handle(uv_handle_t *handle, void *context) {
 
 // Nothing is trimmed from here on: clients may go on reading what they hold.
 static tensord_status finish(struct server *server) {
+    notify_stopping(server);
     if (!server->state.path) listener_close(&server->listener);
     if (server->crew.threads) crew_stop(&server->crew);
     if (server->file_crew.threads) crew_stop(&server->file_crew);
@@ -151,6 +152,7 @@ static tensord_status finish(struct server *server) {
     if (server->zone.chunk_size) msgpack_zone_destroy(&server->zone);
     if (server->options.lifetime == RUN_WHILE_OWNER_LIVES)
         endpoint_remove_private(server->options.socket);
+    notify_close(server);
     return status;
 }
 

@@ -3,10 +3,13 @@
 
 #include <uv.h>
 
+#include "daemon/access.h"
 #include "daemon/catalog.h"
 #include "daemon/crew.h"
 #include "daemon/listener.h"
+#include "daemon/log.h"
 #include "daemon/meters.h"
+#include "daemon/notify.h"
 #include "daemon/state.h"
 #include "daemon/stop.h"
 #include "daemon/waiters.h"
@@ -15,6 +18,8 @@
 
 struct server_options {
     const char *socket;
+    int passed_socket; // listens there already and belongs to a service manager, or -1
+    gid_t group;       // whose members get in too, or NO_GROUP
     int64_t memory;
     int64_t gpu_memory; // for each; 0 means half of it
     int threads;
@@ -39,6 +44,7 @@ struct server {
     uv_timer_t trimming, lingering, ticket_expiry;
     uv_signal_t signals[2];
     struct listener listener;
+    struct notifier notifier;
     _Atomic(struct pool *) pools[TENSORD_MAX_DEVICES]; // by device; a GPU's from its first use
     struct crew crew, file_crew;
     struct state state;
@@ -66,4 +72,5 @@ tensord_status server_run(const struct server_options *options);
 // Starts it at its first use. Gives the other crew if that fails.
 struct crew *server_file_crew(struct server *server);
 
-__attribute__((format(printf, 1, 2))) void log_line(const char *format, ...);
+// Refuses a peer that is neither the daemon's user nor in its group.
+tensord_status server_admits(const struct server *server, int socket, pid_t *pid);

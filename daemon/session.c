@@ -56,7 +56,7 @@ static tensord_status adopt_child(struct connection *parent) {
     struct holds holds = {0};
     struct connection *child = NULL;
     pid_t pid = 0;
-    tensord_status status = endpoint_check_peer(socket, "a child's socket", &pid)
+    tensord_status status = server_admits(parent->server, socket, &pid)
                                 ? TENSORD_E_PROTOCOL
                                 : holds_copy(&parent->holds, &holds);
     if (!status) status = connection_new(parent->server, socket, &child);
@@ -76,7 +76,8 @@ static tensord_status adopt_child(struct connection *parent) {
 tensord_status connection_fork(struct connection *parent) {
     tensord_status status = adopt_child(parent);
     if (!status || status == TENSORD_E_PROTOCOL) return status;
-    log_line("cannot serve a child of pid %d, so its holds stay: %s", parent->pid, error_message());
+    log_warning("cannot serve a child of pid %d, so its holds stay: %s", parent->pid,
+                error_message());
     holds_freeze(&parent->holds);
     return TENSORD_OK;
 }

@@ -105,7 +105,8 @@ static void keeping_succeeded(const struct keeping *keeping) {
 }
 
 static void report(const struct server *server, const struct record *record, const char *message) {
-    log_line("cannot save %s in %s: %s", QUOTED(record->name), QUOTED(server->state.path), message);
+    log_error("cannot save %s in %s: %s", QUOTED(record->name), QUOTED(server->state.path),
+              message);
 }
 
 struct sweep {
@@ -238,7 +239,7 @@ static tensord_status keep_now(struct server *server, struct record *record) {
     CLEANUP(keeping_free) struct keeping keeping;
     tensord_status status = keeping_begin(server, record, &keeping);
     if (status == STATUS_DEFER)
-        log_line("%s is on a GPU, and so is not saved", QUOTED(record->name));
+        log_warning("%s is on a GPU, and so is not saved", QUOTED(record->name));
     if (status) return status == STATUS_DEFER ? TENSORD_OK : status;
     TRY(keeping_write(server, &keeping, &transient_threads));
     return keeping_commit(&keeping);

@@ -5,7 +5,6 @@
 #include <libgen.h>
 #include <stdio.h>
 #include <string.h>
-#include <sys/socket.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -77,15 +76,9 @@ void endpoint_remove_private(const char *path) {
     rmdir(dirname(lock.chars));
 }
 
-tensord_status endpoint_check_peer(int socket, const char *path, pid_t *pid) {
-    struct ucred peer;
-    socklen_t size = sizeof peer;
-    if (getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &size))
+tensord_status endpoint_peer(int socket, const char *path, struct ucred *peer) {
+    if (getsockopt(socket, SOL_SOCKET, SO_PEERCRED, peer, &(socklen_t){sizeof *peer}))
         return FAIL_ERRNO(TENSORD_E_SYSTEM, "cannot identify the other end of %s", QUOTED(path));
-    if (peer.uid != geteuid())
-        return FAIL(TENSORD_E_DENIED, "the two ends of %s run as different users, %u and %u",
-                    QUOTED(path), geteuid(), peer.uid);
-    *pid = peer.pid;
     return TENSORD_OK;
 }
 

@@ -1,7 +1,7 @@
-// Where a daemon listens, and who may be at the other end.
+// Where a daemon listens, and who is at the other end.
 #pragma once
 
-#include <sys/types.h>
+#include <sys/socket.h>
 #include <sys/un.h>
 
 #include "tensor/error.h"
@@ -22,8 +22,8 @@ struct lock_path {
 };
 struct lock_path endpoint_lock_path(const char *path);
 
-// Refuses a peer that runs as another user.
-tensord_status endpoint_check_peer(int socket, const char *path, pid_t *pid);
+// `path` is for the error message.
+tensord_status endpoint_peer(int socket, const char *path, struct ucred *peer);
 
 // Parses "4GiB", "1.5G", "512MB" or a number of bytes.
 tensord_status size_parse(const char *text, int64_t *bytes);

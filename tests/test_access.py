@@ -1,14 +1,18 @@
-"""Only the owner gets in."""
+"""Only the owner gets in, unless the owner names a group."""
 
 import os
+import shutil
+import stat
+import subprocess
 from pathlib import Path
 
 import pytest
 
 import tensord
-from support import output_of, python
+from support import DAEMON, assert_clean_exit, output_of, python
 
 STRANGER = 65534
+OWNER, MEMBER, GROUP = 61001, 61002, 61100
 as_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root to become another user")
 BECOME_STRANGER = f"import socket, msgpack; os.setgid({STRANGER}); os.setuid({STRANGER})"
 
@@ -65,3 +69,120 @@ def test_a_client_refuses_a_folder_that_is_not_its_own(folder, flaw):
         os.chown(own, STRANGER, STRANGER)
     with pytest.raises(PermissionError, match="not a folder that only this user has"):
         tensord.connect()
+
+
+@pytest.fixture
+def start_shared(folder):
+    """Starts a daemon as OWNER, with a socket in a folder that root has given to OWNER."""
+    os.chmod(folder, 0o755)
+    program = shutil.copy(DAEMON, folder)  # the checkout may be closed to other users
+    home = Path(folder, "home")
+    home.mkdir()
+    home.chmod(0o755)
+    os.chown(home, OWNER, OWNER)
+
+    def start(groups):
+        command = [program, "--socket", home / "s", "--allow-group", str(GROUP)]
+        user = {"user": OWNER, "group": OWNER, "extra_groups": groups, "umask": 0o077}
+        daemon = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **user)
+        daemon.socket = home / "s"
+        return daemon
+
+    return start
+
+
+@pytest.fixture
+def shared(start_shared):
+    daemon = start_shared([GROUP])
+    assert "listening" in daemon.stderr.readline()
+    yield daemon
+    assert_clean_exit(daemon)
+    assert list(daemon.socket.parent.iterdir()) == []
+
+
+def as_member(code, path, primary=MEMBER, groups=(GROUP,), cwd="."):
+    """What `code` prints with `store` connected, or why it could not connect."""
+    start = f"""
+        os.chdir(sys.argv[2])
+        os.setgroups({list(groups)}), os.setgid({primary}), os.setuid({MEMBER})
+        try:
+            store = tensord.connect(sys.argv[1])
+        except PermissionError as error:
+            print(error), sys.exit()
+        """
+    return output_of(start + code, path, cwd)
+
+
+@as_root
+@pytest.mark.parametrize(
+    ("primary", "groups"),
+    [(GROUP, []), (MEMBER, [GROUP]), (MEMBER, [*range(60000, 61000), GROUP])],
+    ids=["primary", "supplementary", "one of many"],
+)
+def test_a_member_gets_in_and_so_do_its_forks(shared, primary, groups):
+    file = shared.socket.stat()
+    assert (stat.S_IMODE(file.st_mode), file.st_uid, file.st_gid) == (0o660, OWNER, GROUP)
+    code = """
+        td = store.put("x", {"x": np.arange(9)}, [9])
+        if not os.fork():
+            if not os.fork():
+                store["gathered"] = td[[7, 1]]
+                os._exit(0)
+            os.wait(), os._exit(0)
+        os.wait()
+        print(store["gathered"]["x"])
+    """
+    assert as_member(code, shared.socket, primary, groups) == "[7 1]"
+
+
+@as_root
+def test_others_are_refused_by_the_mode_and_then_by_the_shared_daemon(shared):
+    assert "Permission denied" in as_member("", shared.socket, groups=[GROUP + 1])
+    shared.socket.chmod(0o666)
+    for groups in ([], [GROUP + 1]):
+        assert f"user {MEMBER} is neither" in as_member("", shared.socket, groups=groups)
+    with pytest.raises(PermissionError, match="user 0 is neither"):
+        tensord.connect(shared.socket)
+
+
+@as_root
+def test_a_daemon_outside_the_group_says_so_and_leaves_nothing(start_shared):
+    daemon = start_shared([])
+    assert f"group {GROUP}, of which the daemon must be a member" in daemon.communicate()[1]
+    assert (daemon.returncode, list(daemon.socket.parent.iterdir())) == (1, [])
+
+
+@as_root
+@pytest.mark.parametrize(
+    ("place", "mode", "owner", "verdict"),
+    [
+        (".", 0o755, MEMBER, "admitted"),
+        (".", 0o1777, 0, "others can write to"),  # as if OWNER had made its folder in /tmp
+        (".", 0o775, 0, "others can write to"),
+        ("home", 0o755, STRANGER, f"belongs to user {STRANGER}"),
+        ("home", 0o777, OWNER, "others can write to"),
+        ("home", 0o1777, 0, "others can write to"),
+        ("home", 0o711, 0, "admitted"),
+    ],
+)
+def test_a_member_refuses_a_path_that_others_control(shared, folder, place, mode, owner, verdict):
+    os.chown(Path(folder, place), owner, -1)
+    os.chmod(Path(folder, place), mode)
+    output = as_member("print('admitted')", shared.socket)
+    os.chown(shared.socket.parent, OWNER, -1)
+    assert verdict in output
+
+
+@as_root
+@pytest.mark.parametrize("owner", [0, MEMBER, OWNER, STRANGER])
+@pytest.mark.parametrize("target", ["../home", "{folder}/home"])
+def test_a_member_follows_only_links_that_it_or_root_made_in_public(shared, folder, owner, target):
+    link = Path(folder, "public/link")
+    link.parent.mkdir()
+    link.parent.chmod(0o1777)
+    link.symlink_to(target.format(folder=folder))
+    os.lchown(link, owner, owner)
+    output = as_member("print('in')", "link/s", cwd=link.parent)
+    # With fs.protected_symlinks, the kernel refuses first.
+    refused = "others can write to" in output or "Permission denied" in output
+    assert (output == "in", refused) == (owner in (0, MEMBER), owner not in (0, MEMBER))

@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include "client/c/call.h"
+#include "client/c/trust.h"
 #include "shm/host.h"
 
 // A daemon that another process is starting, or that is just leaving, gets this long.
@@ -51,10 +52,8 @@ static tensord_status dial(const char *path, int64_t budget, tensord_store **sto
     TRY(endpoint_address(path, &address));
     int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
     if (fd < 0) return FAIL_ERRNO(TENSORD_E_SYSTEM, "cannot create a socket");
-    pid_t pid = 0;
     tensord_status status = TENSORD_OK;
-    if (!connect(fd, (const void *)&address, sizeof address))
-        status = endpoint_check_peer(fd, path, &pid);
+    if (!connect(fd, (const void *)&address, sizeof address)) status = trust_daemon(fd, path);
     else if (errno == EACCES)
         status = FAIL_ERRNO(TENSORD_E_DENIED, "cannot connect to %s", QUOTED(path));
     else status = FAIL_ERRNO(TENSORD_E_DISCONNECTED, "no daemon answers at %s", QUOTED(path));
