@@ -137,7 +137,16 @@ def test_make_install_honours_prefix_and_destdir(installed):
         "lib/libtensord.so",
         "lib/libtensord.so.0",
         "lib/pkgconfig/tensord.pc",
+        "lib/systemd/system/tensord.service",
+        "lib/systemd/system/tensord.socket",
+        "lib/sysusers.d/tensord.conf",
+        "share/man/man1/tensorctl.1",
+        "share/man/man1/tensord.1",
+        "share/systemd/user/tensord.service",
+        "share/systemd/user/tensord.socket",
     }
+    for service in installed.rglob("*.service"):
+        assert f'ExecStart="{PREFIX}/bin/tensord" ' in service.read_text()
     assert f"prefix={PREFIX}\n" in (installed / "lib/pkgconfig/tensord.pc").read_text()
     assert pkg_config(installed, "--modversion") == [tensord.__version__]
 
