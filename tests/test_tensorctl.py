@@ -23,7 +23,15 @@ import pyte
 import pytest
 
 import tensord
-from support import PATIENCE, assert_clean_exit, is_running, python, start_daemon, wait_until
+from support import (
+    PATIENCE,
+    assert_clean_exit,
+    is_running,
+    output_of,
+    python,
+    start_daemon,
+    wait_until,
+)
 from tensord._ctl import figures, frame, main, text
 
 PROGRAM = [sys.executable, "-m", "tensord._ctl"]
@@ -374,6 +382,18 @@ def test_save_load_and_rm(store, ctl, tmp_path):
     assert store.keys() == []
 
 
+def test_other_formats_pass_through(store, ctl, tmp_path):
+    with open(tmp_path / "data.bin", "wb") as file:
+        np.savez(file, x=np.arange(6), y=np.zeros(6))
+    assert "npz" in ctl("load", "data", tmp_path / "data.bin", status=1)
+    options = "--format", "npz", "--batch-size", 6, "--keys", "x", "--json"
+    assert ctl("load", "data", tmp_path / "data.bin", *options)["batch_size"] == [6]
+    ctl("save", "data", tmp_path / "copy.npz")
+    with np.load(tmp_path / "copy.npz") as copy:
+        assert {key: copy[key].tolist() for key in copy} == {"x": [0, 1, 2, 3, 4, 5]}
+    assert ctl("ls", "--json")[0]["unsaved"]  # only a snapshot counts
+
+
 def test_stop_refuses_until_all_is_saved(store, daemon, ctl, tmp_path):
     for at in range(6):
         store.put(f"data-{at}", ROWS)
@@ -431,6 +451,24 @@ def test_stop_with_a_state_folder_saves_or_says_that_it_could_not(ctl, folder, t
             assert doomed.wait(PATIENCE) == 1
         finally:
             doomed.kill()
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs root to become another user")
+def test_a_member_of_the_group_may_look_but_not_stop(folder):
+    os.chmod(folder, 0o755)
+    shared = start_daemon(os.path.join(folder, "shared"), "--allow-group", "61100")
+    code = """
+        from tensord._ctl import main
+        sys.stderr = sys.stdout
+        main(["ls", "--socket", sys.argv[1]])  # while it can still import
+        os.setgid(61100), os.setuid(61002)
+        print([main([*line, "--socket", sys.argv[1]]) for line in (["ls"], ["stop", "--force"])])
+    """
+    try:
+        assert output_of(code, shared.socket).endswith("own user, 0, may stop it\n[0, 1]")
+        assert shared.poll() is None
+    finally:
+        assert_clean_exit(shared)
 
 
 def test_only_load_starts_the_users_own_daemon(store, ctl, folder, tmp_path):

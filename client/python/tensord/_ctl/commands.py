@@ -181,7 +181,9 @@ def stop(options: Namespace) -> None:
         try:
             within(options.timeout, store._stop, options.force)
         except BadValue as error:
-            raise Failure(f"{error}; save or rm it, or pass --force", UNSAVED) from None
+            raise Failure(
+                f"{error}; save it as .tensord, rm it, or pass --force", UNSAVED
+            ) from None
         except Timeout:
             raise Failure("the daemon has not gone yet; it may be saving, and still stop") from None
     _report(options, {"pid": store.pid}, lambda: [f"stopped the daemon with pid {store.pid}"])
