@@ -131,6 +131,9 @@ def test_a_read_only_handle_only_reads(store):
         with pytest.raises(ReadOnly):
             call()
     assert set(buffer.sample(99)["n"]) == {0, 1, 2}
+    store.replay_buffer("queue", 9, sampler="oldest").add({"n": 0})
+    with pytest.raises(ReadOnly, match="removes"):
+        store.get("queue", readonly=True).sample(1)
 
 
 @pytest.mark.parametrize("name", ["replay", None])

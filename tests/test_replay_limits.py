@@ -190,3 +190,12 @@ def test_the_end_of_the_connection_ends_every_wait(store, daemon, end):
     for call in (lambda: free.add({"n": 1}), free.end_episode, free.sample, free.rows):
         with pytest.raises(tensord.Disconnected):
             call()
+
+
+def test_a_writer_notices_a_dead_daemon_without_filling_its_ring(store, daemon):
+    buffer = numbered(store, 2)
+    daemon.kill()
+    daemon.wait()
+    time.sleep(0.02)
+    with pytest.raises(tensord.Disconnected):
+        buffer.add({"n": 2})

@@ -104,6 +104,12 @@ static tensord_status check_options(const tensord_sample_options *options) {
 
 static tensord_status sample_request(tensord_replay *replay, const tensord_sample_options *options,
                                      bool is_ahead, struct call **call) {
+    tensord_replay_settings settings = {0};
+    int device = 0;
+    if (replay->value->readonly) TRY(tensord_replay_describe(replay, &settings, &device));
+    if (settings.max_samples)
+        return FAIL(TENSORD_E_READONLY,
+                    "the handle is read-only, and sampling removes this buffer's rows");
     TRY(service_call(replay->value, OP_SAMPLE, 5, call));
     struct writer *writer = &(*call)->writer;
     write_int(writer, options->batch_size);

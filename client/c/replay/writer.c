@@ -1,6 +1,7 @@
 #include "client/c/replay/writer.h"
 
 #include <inttypes.h>
+#include <poll.h>
 
 #include "client/c/local.h"
 #include "client/c/rows.h"
@@ -8,7 +9,7 @@
 #include "shm/host.h"
 
 // A ring is filled a piece at a time, and the daemon told of each, so that the two work at once.
-enum { PIECES = 4, POLL_NANOSECONDS = 50000 };
+enum { PIECES = 4, POLL_NANOSECONDS = 50000, CHECK_NANOSECONDS = 10000000 };
 
 tensord_status tensord_writer_open(tensord_replay *replay, int64_t environments,
                                    tensord_writer **writer) {
@@ -161,7 +162,7 @@ static void steps_free(struct steps *steps) {
 
 static void fill_entries(tensord_writer *writer, const struct steps *steps, int64_t first,
                          int64_t count) {
-    int64_t time = host_now();
+    int64_t time = writer->filled_at = host_now();
     uint32_t environment = first ? (uint32_t)(first % writer->environments) : 0;
     uint32_t wanted = steps->leaves ? ENTRY_ROW : ENTRY_ENDS;
     uint32_t unwanted = steps->leaves ? ENTRY_SKIPS : 0;
@@ -173,6 +174,21 @@ static void fill_entries(tensord_writer *writer, const struct steps *steps, int6
         if (++environment == writer->environments) environment = 0;
     }
     if (steps->leaves) packer_pack(&writer->packer, first, count, (char *)writer_entry(writer, 0));
+}
+
+// The daemon says that it stops before its last look, so a row for which this succeeds has been
+// seen. One that is killed cannot, and looking at the socket costs more than an add, so that is
+// rare.
+static tensord_status check_heard(tensord_writer *writer) {
+    tensord_store *store = writer->replay->store;
+    bool has_gone = writer->ring->is_closed;
+    if (writer->filled_at - writer->checked_at > CHECK_NANOSECONDS) {
+        has_gone |= poll(&(struct pollfd){store->channel.socket, POLLRDHUP, 0}, 1, 0) > 0;
+        if (!has_gone) writer->checked_at = writer->filled_at;
+    }
+    return has_gone
+               ? FAIL(TENSORD_E_DISCONNECTED, "the daemon at %s has gone", QUOTED(store->socket))
+               : TENSORD_OK;
 }
 
 static tensord_status write_steps(tensord_writer *writer, struct steps *steps) {
@@ -195,10 +211,7 @@ static tensord_status write_steps(tensord_writer *writer, struct steps *steps) {
             return status;
         }
         commit(writer, count);
-        // The daemon says so before its last look, so a row for which this returns has been seen.
-        if (writer->ring->is_closed)
-            return FAIL(TENSORD_E_DISCONNECTED, "the daemon at %s has stopped",
-                        QUOTED(writer->replay->store->socket));
+        TRY(check_heard(writer));
     }
     return TENSORD_OK;
 }

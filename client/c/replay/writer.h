@@ -16,7 +16,8 @@ struct tensord_writer {
     struct packer packer;
     uint64_t written, read, nudged; // `read` as last seen, and `written` as of the last nudge
     int64_t slot;                   // of the entry at `written`
-    bool has_zeroed;                // on a GPU: the cells that pad
+    int64_t filled_at, checked_at;
+    bool has_zeroed; // on a GPU: the cells that pad
 };
 
 static inline struct entry *writer_entry(const tensord_writer *writer, int64_t ahead) {
