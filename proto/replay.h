@@ -21,7 +21,8 @@ tensord_status read_packing(struct reader *reader, struct block_names *names,
 
 static inline tensord_status priority_check(double priority) {
     if (priority >= 0 && priority <= 1e300) return TENSORD_OK;
-    return FAIL(TENSORD_E_VALUE, "a priority must be finite and not negative, not %g", priority);
+    return FAIL(TENSORD_E_VALUE,
+                "a priority must be finite and not negative, and at most 1e300; not %g", priority);
 }
 
 // -1 is the id of padding.

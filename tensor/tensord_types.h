@@ -184,10 +184,11 @@ typedef struct tensord_replay_limits {
 enum { TENSORD_KEEP = -1 }; // leaves a limit as it is
 
 typedef enum tensord_rule_kind {
-    TENSORD_RULE_DONE,   // `key` ends an episode. With a NULL key: only those named do
-    TENSORD_RULE_REWARD, // n-step samples sum `key`
-    TENSORD_RULE_STACK,  // `key` is a stack of `frames`
-    TENSORD_RULE_NEXT,   // `key` tends to be what `base` is in the next row
+    TENSORD_RULE_DONE,      // `key` ends an episode. With a NULL key: only those named do
+    TENSORD_RULE_REWARD,    // n-step samples sum `key`
+    TENSORD_RULE_STACK,     // `key` is a stack of `frames`
+    TENSORD_RULE_NEXT,      // `key` tends to be what `base` is in the next row
+    TENSORD_RULE_TRUNCATED, // `key` ends an episode that would have gone on
 } tensord_rule_kind;
 
 typedef struct tensord_key_rule {

@@ -217,10 +217,39 @@ def test_copying_every_row_of_a_full_store_does_not_cost_the_rows(small_store):
     assert (stats["added"], stats["evicted_early"]) == (5220, 0)
 
 
-def test_a_writer_whose_own_frames_fill_the_store_is_told_and_blocks_nothing_once_gone(small_store):
+def test_a_writer_whose_own_frames_would_fill_the_store_is_refused(small_store):
     buffer = small_store.replay_buffer(None, 4, frame_stack={"obs": 1})
-    with pytest.raises(tensord.StoreFull, match="even one row"):
-        buffer.writer(600).add({"obs": np.zeros((600, 8192))}, timeout=PATIENCE)
+    refused = buffer.writer(600)
+    with pytest.raises(tensord.StoreFull, match="600 more environments"):
+        refused.add({"obs": np.zeros((600, 8192))}, timeout=PATIENCE)
     buffer.extend({"obs": np.ones((4, 8192))}, timeout=PATIENCE)
     stats = buffer.stats()
     assert (stats["length"], stats["writers"]) == (4, 1)
+
+
+def test_a_min_size_that_the_store_has_no_room_for_is_an_error(small_store):
+    buffer = small_store.replay_buffer(None, 2000, frame_stack={"obs": 4}, min_size=1900)
+    for number in range(1500):
+        buffer.add({"obs": np.arange(4 * number, 4 * number + 4).repeat(1000)})
+    with pytest.raises(tensord.StoreFull, match="below min_size"):
+        buffer.sample(1, timeout=PATIENCE)
+
+
+def test_n_step_returns_need_to_know_where_episodes_end(store):
+    rows = {"reward": np.ones(3), "over": [False, True, False], "cut": [True, False, False]}
+    options = {"sampler": "oldest", "n_step": 3, "gamma": 0.5}
+    unaware = store.replay_buffer(None, 9, **options)
+    told = store.replay_buffer(None, 9, done_keys=["over"], truncated_key="cut", **options)
+    endless = store.replay_buffer(None, 9, done_keys=[], **options)
+    for buffer in (unaware, told, endless):
+        buffer.extend(rows)
+    with pytest.raises(KeyError, match="n-step returns need to know"):
+        unaware.sample(3)
+    assert told.sample(3)["discount"].tolist() == [0.5, 0, 0.5]
+    assert endless.sample(3)["reward"].tolist() == [1.75, 1.5, 1]
+
+
+def test_nested_next_keys_pair_up_by_name(store):
+    buffer = store.replay_buffer(None, 9, next_keys={"next_obs": "obs"})
+    buffer.add({"obs": {"a": 1, "b": np.ones(2)}, "next_obs": {"b": np.zeros(2), "a": 2}})
+    assert buffer.sample(1)["next_obs", "a"].tolist() == [2]

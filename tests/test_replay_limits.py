@@ -199,3 +199,10 @@ def test_a_writer_notices_a_dead_daemon_without_filling_its_ring(store, daemon):
     time.sleep(0.02)
     with pytest.raises(tensord.Disconnected):
         buffer.add({"n": 2})
+
+
+def test_the_default_lead_replaces_no_row_that_is_yet_to_be_sampled(store):
+    buffer = numbered(store, 10, capacity=10, sampler="oldest", samples_per_insert=1)
+    with pytest.raises(tensord.Timeout):
+        buffer.add({"n": 10}, timeout=0)
+    assert buffer.sample(10)["n"].tolist() == list(range(10))

@@ -134,7 +134,7 @@ def test_vec_normalize(torch_store, n_steps):
     env = noise(VECTOR)
     normalizer = VecNormalize(noise(VECTOR))
     fill(normalizer, 30)
-    ours = ReplayBuffer(*arguments(env), store=torch_store, n_steps=n_steps)
+    ours = ReplayBuffer(*arguments(env), store=torch_store, n_steps=n_steps, gamma=0.99)
     theirs = buffers.ReplayBuffer(*arguments(env))
     if n_steps > 1:
         theirs = buffers.NStepReplayBuffer(*arguments(env), n_steps=n_steps)
@@ -158,7 +158,7 @@ def test_stacked_frames_are_stored_once(store):
 @pytest.mark.parametrize(
     ("algorithm", "policy", "make_env", "options"),
     [
-        (DQN, "MlpPolicy", lambda: make_vec_env("CartPole-v1", 2), {"n_steps": 3}),
+        (DQN, "MlpPolicy", lambda: make_vec_env("CartPole-v1", 2), {"n_steps": 3, "gamma": 0.99}),
         (SAC, "MlpPolicy", lambda: VecNormalize(make_vec_env("Pendulum-v1", 2)), {}),
         (TD3, "MultiInputPolicy", lambda: noise(spaces.Dict(a=VECTOR, b=DICT["kind"]), 2), {}),
     ],
@@ -201,7 +201,7 @@ def test_learning_twice_with_optimize_memory_usage(daemon, store):
 def test_checkpoints_load_in_a_new_daemon(daemon, folder, tmp_path, monkeypatch):
     monkeypatch.setattr(_checkpoint, "PIECE_BYTES", 2000)
     env = noise(VECTOR)
-    options = {"n_steps": 3, "name": "replay", "frame_stack": 1}
+    options = {"n_steps": 3, "gamma": 0.99, "name": "replay", "frame_stack": 1}
     model = SAC(
         "MlpPolicy",
         env,

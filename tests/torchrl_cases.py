@@ -409,3 +409,29 @@ def test_misuse_is_refused():
     with pytest.raises(ValueError, match="alpha"):
         buffer.sample(1)
     assert len(buffer) == 2
+
+
+def test_another_holder_follows_when_the_buffer_is_emptied():
+    options = {"sampler": data.SamplerWithoutReplacement, "name": "replay", "exist_ok": True}
+    one, other = (ReplayBuffer(storage=LazyTensorStorage(8), **options) for _ in range(2))
+    one.extend(numbered(0, 4))
+    one.empty()
+    one.extend(numbered(4, 8))
+    assert sorted(other.sample(4)["n"].tolist()) == [4, 5, 6, 7]
+    assert other.write_count == 4
+
+
+def test_a_checkpoint_with_other_keys_leaves_the_rows():
+    ours, other = (ReplayBuffer(storage=LazyTensorStorage(8)) for _ in range(2))
+    ours.extend(numbered(0, 4))
+    other.extend(numbered(0, 2).select("n"))
+    with pytest.raises(KeyError, match="agents"):
+        ours.load_state_dict(other.state_dict())
+    assert len(ours) == 4
+
+
+def test_slices_of_a_first_trajectory_that_has_no_done_key():
+    sampler = data.SliceSampler(slice_len=2, traj_key="episode")
+    ours = ReplayBuffer(storage=LazyTensorStorage(8), sampler=sampler)
+    ours.extend(numbered(0, 4).set("episode", torch.zeros(4, dtype=torch.long)))
+    assert ours.sample(2)["n"].diff().tolist() == [1]

@@ -112,7 +112,7 @@ static const char *disagreement(const struct replay *asked, const struct replay 
     if (asked->on_gpu && memcmp(&asked->gpu, &existing->gpu, sizeof asked->gpu) != 0)
         return "device";
     if (asked->rules.count && !rules_equal(&asked->rules, &existing->rules))
-        return "done_keys, reward_key, frame_stack or next_keys";
+        return "done_keys, truncated_key, reward_key, frame_stack or next_keys";
     return NULL;
 }
 
@@ -296,6 +296,7 @@ tensord_status serve_empty(struct request *request) {
     TRY(arguments_end(request));
     struct table *table = replay->table;
     while (table && table->length) table_remove(table, table->oldest);
+    if (table) table->is_squeezed = false;
     replay->credit = 0;
     announce_change(replay);
     write_nil(&request->writer);

@@ -18,7 +18,6 @@ struct replay {
     struct table *table; // NULL until the first row or `like` has sized it
     bool is_sizing;
     struct link writers;
-    int64_t copies;    // of samples, under way
     bool has_episodes; // a writer has ended one
 
     uint64_t key, drawn; // of its random numbers

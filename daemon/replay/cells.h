@@ -16,7 +16,8 @@ struct cells {
     uint32_t *refs;
     cell_id *freed; // a stack, so that a cell is used again while it is in the cache
     cell_id freed_count;
-    cell_id fresh; // none from here on has been used
+    int64_t claimed; // the most that writers keep, as their environments' latest frames
+    cell_id fresh;   // none from here on has been used
 };
 
 // Has no cells until it grows. A zeroed one may be freed.

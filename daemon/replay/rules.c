@@ -33,7 +33,7 @@ tensord_status read_rules(struct reader *reader, struct rules *rules) {
         struct reader fields = read_list(&list);
         tensord_key_rule *rule = &rules->items[rules->count++];
         uint64_t kind = read_uint(&fields);
-        fields.failed |= kind > TENSORD_RULE_NEXT;
+        fields.failed |= kind > TENSORD_RULE_TRUNCATED;
         rule->kind = (tensord_rule_kind)kind;
         TRY(read_key(&fields, &rules->arena, &rule->key));
         TRY(read_key(&fields, &rules->arena, &rule->base));
@@ -131,24 +131,38 @@ static void join_groups(struct packing *packing, struct field *next, struct fiel
         packing->fields[at].group -= packing->fields[at].group > given_up;
 }
 
-static tensord_status apply_next(struct packing *packing, const tensord_key_rule *rule) {
-    struct field *next = NULL;
-    struct field *base = NULL;
-    int count = 0;
-    int base_count = 0;
-    TRY(named_fields(packing, "next_keys", rule->key, &next, &count));
-    TRY(named_fields(packing, "next_keys", rule->base, &base, &base_count));
-    for (int at = 0; at < count; at++) {
-        const struct node *model = next[at].model;
-        if (count != base_count || next == base || model->dtype != base[at].model->dtype ||
-            !has_shape(base[at].model, model->ndim, model->shape))
-            return FAIL(TENSORD_E_MISMATCH,
-                        "next_keys: %s and %s must be two keys with one shape and dtype",
-                        KEY_TEXT(rule->key), KEY_TEXT(rule->base));
-        next[at].roles |= ROLE_NEXT;
-        join_groups(packing, &next[at], &base[at]);
+static struct field *field_for(struct packing *packing, const struct node *model) {
+    struct field *field = packing->fields;
+    while (field->model != model) field++;
+    return field;
+}
+
+// Leaves pair up by their keys. Returns false unless all do, with one shape and dtype.
+static bool pair_leaves(struct packing *packing, const struct node *next, const struct node *base) {
+    if (!base || next == base || next->kind != base->kind) return false;
+    if (is_leaf(next)) {
+        if (next->dtype != base->dtype || !has_shape(base, next->ndim, next->shape)) return false;
+        field_for(packing, next)->roles |= ROLE_NEXT;
+        join_groups(packing, field_for(packing, next), field_for(packing, base));
+        return true;
     }
-    return TENSORD_OK;
+    for (int at = 0; at < next->count; at++)
+        if (!pair_leaves(packing, next->children[at], dict_find(base, branch_key(next, at))))
+            return false;
+    return next->count == base->count;
+}
+
+static tensord_status apply_next(struct packing *packing, const tensord_key_rule *rule) {
+    struct field *first = NULL;
+    int count = 0;
+    TRY(named_fields(packing, "next_keys", rule->key, &first, &count));
+    TRY(named_fields(packing, "next_keys", rule->base, &first, &count));
+    if (pair_leaves(packing, tree_peek(packing->model, rule->key),
+                    tree_peek(packing->model, rule->base)))
+        return TENSORD_OK;
+    return FAIL(TENSORD_E_MISMATCH,
+                "next_keys: %s and %s must be two keys with one shape and dtype",
+                KEY_TEXT(rule->key), KEY_TEXT(rule->base));
 }
 
 static tensord_status apply(struct packing *packing, const tensord_key_rule *rule, bool sums) {
@@ -161,6 +175,10 @@ static tensord_status apply(struct packing *packing, const tensord_key_rule *rul
         if (!*rule->key) return TENSORD_OK;
         TRY(named_fields(packing, "done_keys", rule->key, &first, &count));
         mark(packing, rule->key, ROLE_DONE | ROLE_NEXT);
+        break;
+    case TENSORD_RULE_TRUNCATED:
+        TRY(named_fields(packing, "truncated_key", rule->key, &first, &count));
+        mark(packing, rule->key, ROLE_DONE | ROLE_TRUNCATED | ROLE_NEXT);
         break;
     case TENSORD_RULE_REWARD:
         TRY(named_fields(packing, "reward_key", rule->key, &first, &count));
@@ -207,7 +225,8 @@ static tensord_status check_n_step(struct packing *packing) {
 
 tensord_status rules_apply(const struct rules *rules, bool sums, struct packing *packing) {
     mark_usual_keys(packing, !rules->has_done_keys);
-    for (tensord_rule_kind kind = 0; kind <= TENSORD_RULE_NEXT; kind++) // stacks before their next
+    for (tensord_rule_kind kind = 0; kind <= TENSORD_RULE_TRUNCATED;
+         kind++) // stacks before their next
         for (size_t at = 0; at < rules->count; at++)
             if (rules->items[at].kind == kind) TRY(apply(packing, &rules->items[at], sums));
     return sums ? check_n_step(packing) : TENSORD_OK;

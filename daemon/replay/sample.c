@@ -44,7 +44,6 @@ static void release_copy(struct task *task) {
     struct copying *copying = task->work;
     struct replay *replay = (struct replay *)task->record->service;
     table_unpin(copying->drawing.table, copying->drawing.pin, copying->token);
-    replay->copies--;
     if (copying->drawing.pin) replay_stir(replay);
     storage_unref(copying->token);
     node_drop(&copying->batch);
@@ -57,7 +56,6 @@ static struct task *copy_task(struct request *request, struct replay *replay) {
     struct task *task = task_new(request->server, &kind, sizeof(struct copying));
     if (!task) return NULL;
     task->record = record_ref(replay->waiting.owner);
-    replay->copies++;
     struct copying *copying = task->work;
     copying->plan = task_plan(request->server, INT64_MAX);
     return task;
@@ -127,13 +125,22 @@ static tensord_status check_ready(const struct sample *sample, struct drawing *d
     *drawing = (struct drawing){table,          NULL,          replay->key,
                                 &replay->drawn, sample->count, sample->length ? sample->length : 1};
     if (!table) return FAIL(TENSORD_E_VALUE, "the buffer is empty");
+    if (table->length < replay->limits.min_size && table->is_squeezed)
+        return FAIL(TENSORD_E_FULL,
+                    "the store has room for only %" PRId64
+                    " of these rows, which is below min_size; their frames overlap too little",
+                    table->length);
     if (table->length < replay->limits.min_size ||
         (replay->limits.samples_per_insert > 0 && replay->credit + 1e-6 < (double)rows_of(sample)))
         return STATUS_DEFER;
-    if (sample->length && table->length && !table->packing.has_done && !replay->has_episodes)
-        return FAIL(TENSORD_E_KEY, "windows need to know where episodes end: give the rows a "
-                                   "\"done\", \"terminated\" or \"truncated\" key, name one in "
-                                   "done_keys, or call end_episode");
+    bool knows_episodes =
+        table->packing.has_done || replay->has_episodes || replay->rules.has_done_keys;
+    if ((sample->length || replay->settings.n_step > 1) && table->length && !knows_episodes)
+        return FAIL(TENSORD_E_KEY,
+                    "%s need to know where episodes end: give the rows a "
+                    "\"done\", \"terminated\" or \"truncated\" key, name one in "
+                    "done_keys, call end_episode, or pass done_keys=[] if no key says",
+                    sample->length ? "windows" : "n-step returns");
     int64_t length = sample->pads ? 1 : drawing->length;
     if (length > 1 || replay->settings.sampler == TENSORD_SAMPLE_PRIORITIZED)
         TRY(lottery_for(table, length, &drawing->lottery));

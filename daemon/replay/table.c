@@ -1,5 +1,6 @@
 #include "daemon/replay/table.h"
 
+#include <inttypes.h>
 #include <string.h>
 
 #include "daemon/replay/priorities.h"
@@ -24,6 +25,7 @@ static tensord_status grow(struct table *table, int64_t group, struct storage *g
     struct cells *cells = &table->groups[group];
     if (!group) TRY(fit_rows(table, cells_grown(cells)));
     TRY(cells_grow(cells, given, table->pool, runner));
+    table->is_squeezed = false;
     const struct storage *block = cells->blocks[cells->block_count - 1];
     if (!table->memory.base || (uintptr_t)block->data < (uintptr_t)table->memory.base)
         table->memory = (struct cell_memory){block->data, block->device};
@@ -113,9 +115,29 @@ tensord_status table_make_room(struct table *table, int64_t group, int64_t count
         if (table->saves || (!table->memory.device && table->groups[0].refs[next_to_go(table)] > 1))
             return FAIL(TENSORD_E_FULL, "the row that is to go is being copied");
         table_evict(table);
+        table->is_squeezed = true;
     }
     if (cells_spare(cells) >= count) return TENSORD_OK;
     return FAIL(TENSORD_E_FULL, "the store is too full for the buffer to take even one row");
+}
+
+tensord_status table_claim_frames(struct table *table, int64_t environments) {
+    const struct packing *packing = &table->packing;
+    for (int at = 0; at < packing->frame_count; at++)
+        table->groups[table_frame_group(table, at)].claimed += environments;
+    for (int group = 1; group < packing->group_count && environments > 0; group++) {
+        struct cells *cells = &table->groups[group];
+        int64_t lacking = cells->claimed + packing->frame_count + 1 - cells->count;
+        struct pool_usage usage = pool_usage(table->pool);
+        if (lacking > (usage.limit - usage.used) / cells->width)
+            return FAIL(TENSORD_E_FULL,
+                        "the store has no room for the latest frames of %" PRId64
+                        " more environments",
+                        environments);
+        while (cells->count <= cells->claimed + packing->frame_count)
+            TRY(grow(table, group, NULL, &transient_threads));
+    }
+    return TENSORD_OK;
 }
 
 cell_id table_take_row(struct table *table) {

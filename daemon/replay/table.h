@@ -63,7 +63,8 @@ struct table {
     int64_t bucket_mask;
     int64_t samples_left; // if there is a most for each row
     int64_t evicted_early;
-    int saves; // under way; each has pinned every row
+    bool is_squeezed; // rows have gone early since it last grew or was emptied
+    int saves;        // under way; each has pinned every row
 
     struct pyramid priorities; // for the largest, if they matter
     cell_id *heap;             // for the lowest, if that is the one to go
@@ -92,6 +93,10 @@ static inline int64_t table_address(const struct table *table, int64_t group, ce
 
 // Makes that many cells of a group spare: by growing, and in a nearly full store by removing rows.
 tensord_status table_make_room(struct table *table, int64_t group, int64_t count);
+// Counts the frames that this many more environments keep, even if it fails, or with a negative
+// number fewer. It grows so that one more row fits beside them, and so no writer can hold up the
+// others.
+tensord_status table_claim_frames(struct table *table, int64_t environments);
 cell_id table_take_row(struct table *table);
 void table_unref(struct table *table, int64_t group, cell_id cell);
 

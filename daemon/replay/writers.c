@@ -68,6 +68,7 @@ static void writer_free(struct row_writer *writer) {
     for (int64_t at = 0; writer->frames && at < writer->environment_count * frame_count; at++)
         table_unref(table, table_frame_group(table, (int)(at % frame_count)), writer->frames[at]);
     if (writer->reserved) give_back_reserved(writer);
+    table_claim_frames(table, -writer->environment_count);
     link_remove(&writer->link);
     storage_unref(writer->block);
     free(writer->environments);
@@ -246,10 +247,6 @@ static bool look_at_rings(struct replay *replay) {
     return has_entries;
 }
 
-static bool is_copying(const struct replay *replay) {
-    return replay->copies || replay->table->saves;
-}
-
 void writers_drain(struct replay *replay) {
     if (!look_at_rings(replay)) return;
     tensord_status status = TENSORD_OK;
@@ -262,12 +259,6 @@ void writers_drain(struct replay *replay) {
         while (--most > 0 && !status && writer->read != writer->written &&
                time_at(writer, writer->slot) <= until);
         writer->ring->positions.read = writer->read;
-        // Its own frames take the room that its rows lack, and would hold up the others for good.
-        if (status == TENSORD_E_FULL && writer->is_closed && !is_copying(replay)) {
-            replay->table->evicted_early += (int64_t)(writer->written - writer->read);
-            writer->written = writer->read;
-            status = TENSORD_OK;
-        }
         if (status == TENSORD_E_PROTOCOL) stop_reading(writer);
         if (writer->is_closed && writer->read == writer->written) writer_free(writer);
     }
@@ -330,9 +321,11 @@ tensord_status serve_writer(struct request *request) {
     link_append(&replay->writers, &writer->link);
     record_ref(replay->waiting.owner);
     bool is_whole = writer->environments && writer->frames && (writer->reserved || !replay->on_gpu);
-    if (is_whole) reply_hold(request, HOLD_LEASE, writer);
+    tensord_status status = table_claim_frames(replay->table, writer->environment_count);
+    if (!is_whole) status = FAIL_NOMEM();
+    if (!status) reply_hold(request, HOLD_LEASE, writer);
     lease_unref(&writer->lease);
-    return is_whole ? TENSORD_OK : FAIL_NOMEM();
+    return status;
 }
 
 static tensord_status read_writer(struct request *request, struct row_writer **writer) {
@@ -355,7 +348,10 @@ tensord_status serve_nudge(struct request *request) {
 static bool has_run_ahead(const struct replay *replay) {
     const tensord_replay_limits *limits = &replay->limits;
     int64_t lead = limits->min_size / LEAD_SHARE_OF_MIN_SIZE;
-    lead = limits->lead ? limits->lead : lead > LEAD_ROWS ? lead : LEAD_ROWS;
+    int64_t room = replay->settings.capacity - limits->min_size; // more would replace unseen rows
+    if (lead < LEAD_ROWS) lead = LEAD_ROWS;
+    if (lead > room) lead = room;
+    if (limits->lead) lead = limits->lead;
     return limits->samples_per_insert > 0 && replay->table->length >= limits->min_size &&
            replay->credit >= (double)(limits->min_size + lead) * limits->samples_per_insert &&
            replay->credit >= (double)replay->last_sample && !replay_waiting(replay, &sample_kind);
@@ -372,10 +368,7 @@ static tensord_status attempt_admission(struct request *request, struct waiter *
     struct row_writer *writer = admission->writer;
     writers_drain(writer->replay);
     if (admission->heeds_limit && has_run_ahead(writer->replay)) return STATUS_DEFER;
-    if (writer->read != writer->written && is_copying(writer->replay))
-        return STATUS_DEFER; // for the cells that those have pinned
-    if (writer->read != writer->written)
-        return FAIL(TENSORD_E_FULL, "the store has no room for the frames of even one row");
+    if (writer->read != writer->written) return STATUS_DEFER; // for cells that a copy has pinned
     write_nil(&request->writer);
     return TENSORD_OK;
 }

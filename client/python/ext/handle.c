@@ -141,10 +141,10 @@ static PyObject *get_extra(Handle *self, void *name) {
     tensord_array array;
     if (!tensord_extra(self->value, name, &array))
         return framework_array(&array, self->home.framework);
-    return PyErr_Format(
-        PyExc_AttributeError,
-        "this TensorDict has no .%s, as some batches from a loader or a replay buffer have",
-        (const char *)name);
+    return PyErr_Format(PyExc_AttributeError,
+                        "this TensorDict has no .%s; a batch has .ids, a prioritized sample "
+                        ".weights, and padded windows .mask",
+                        (const char *)name);
 }
 
 static PyGetSetDef properties[] = {

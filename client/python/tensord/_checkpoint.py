@@ -96,6 +96,12 @@ def _grids(count: int, width: int, places: Iterator[tuple[int, bool]]) -> Iterat
     yield np.array(grid), ends
 
 
+def check(buffer: ReplayBuffer, pieces: list[Piece]) -> None:
+    """Raises, having added nothing, if the rows have other keys or shapes than the buffer's."""
+    for piece in pieces[:1]:
+        buffer.writer().extend(_copied_in(buffer.store, piece["rows"])[:0])
+
+
 def restore(buffer: ReplayBuffer, pieces: list[Piece]) -> None:
     """Adds the rows in their order. Episodes that were still running are cut off."""
     if not pieces:

@@ -62,6 +62,7 @@ class DropIn:
         return {"pieces": _checkpoint.save(self.buffer)}
 
     def _restore(self, saved: dict[str, Any]) -> None:
+        _checkpoint.check(self.buffer, saved["pieces"])
         self.buffer.empty()
         _checkpoint.restore(self.buffer, saved["pieces"])
 

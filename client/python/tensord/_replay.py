@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 # In the order of libtensord's numbers.
 SAMPLERS = ("uniform", "prioritized", "without_replacement", "oldest")
 REMOVERS = ("oldest", "lowest_priority")
-_DONE, _REWARD, _STACK, _NEXT = range(4)
+_DONE, _REWARD, _STACK, _NEXT, _TRUNCATED = range(5)
 _KEEP: Any = object()
 
 
@@ -217,16 +217,24 @@ def replay_buffer(
     max_samples: int | None = None,
     lead: int | None = None,
     reward_key: Key | None = None,
+    truncated_key: Key | None = None,
     seed: int | None = None,
     timeout: float | None = None,
 ) -> ReplayBuffer:
     """A buffer of `capacity` rows. `like`, or else the first row, fixes keys, shapes and dtypes."""
+    if not hasattr(capacity, "__index__"):
+        raise BadType(f"capacity must be an integer, not {capacity!r}")
+    for option, given in {"frame_stack": frame_stack, "next_keys": next_keys}.items():
+        if not isinstance(given or {}, Mapping):
+            raise BadType(f"{option} must be a dict by key, not {given!r}")
     rules: list[tuple[int, Key | None, Key | None, int]] = []
     if done_keys is not None:
         named = [done_keys] if isinstance(done_keys, str) else done_keys
         rules += [(_DONE, key, None, 0) for key in (None, *named)]
     if reward_key is not None:
         rules.append((_REWARD, reward_key, None, 0))
+    if truncated_key is not None:
+        rules.append((_TRUNCATED, truncated_key, None, 0))
     rules += [(_STACK, key, None, frames) for key, frames in (frame_stack or {}).items()]
     rules += [(_NEXT, key, base, 0) for key, base in (next_keys or {}).items()]
     choices = _number_of("sampler", sampler, SAMPLERS), _number_of("remover", remover, REMOVERS)

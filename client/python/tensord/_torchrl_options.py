@@ -82,6 +82,8 @@ def read_sampler(sampler: Any) -> tuple[Any, dict[str, Any]]:
         refuse_if(sampler._cache, "a sampler's own `ends` or `trajectories`")
         if not sampler._fetch_traj:
             options["done_keys"] = sampler.end_keys or [sampler.end_key]
+        elif sampler.traj_key:  # which alone says where they end
+            options["done_keys"] = []
     return sampler, options
 
 

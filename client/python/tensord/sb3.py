@@ -41,12 +41,15 @@ class ReplayBuffer(DropIn, buffers.ReplayBuffer):  # type: ignore[misc]
         handle_timeout_termination: bool = True,
         *,
         n_steps: int = 1,
-        gamma: float = 0.99,
+        gamma: float | None = None,
         frame_stack: int | Mapping[str, int] | None = None,
         store: StoreOrSocket = None,
         name: str | None = None,
         exist_ok: bool = False,
     ) -> None:
+        if gamma is None and n_steps > 1:
+            raise BadValue("with n_steps, put the model's gamma in replay_buffer_kwargs too")
+        gamma = 0.99 if gamma is None else gamma
         # The base class's constructor would allocate arrays of its own.
         self.buffer_size = max(buffer_size // n_envs, 1)
         self.observation_space = observation_space

@@ -96,6 +96,13 @@ class ReplayBuffer(DropIn):
         device = None if self.storage.device == "auto" else self.storage.device
         self._open(store, name, exist_ok, capacity=self.storage.max_size, device=device, **settings)
 
+    def _stats(self) -> dict[str, Any]:
+        """Until the buffer is full its oldest row has index 0, whichever process has emptied it."""
+        stats = self.buffer.stats()
+        if stats["length"] < self.storage.max_size:
+            self._zero_id = stats["added"] - stats["length"]
+        return stats
+
     # Writing
 
     def add(self, data: Any) -> Any:
@@ -125,7 +132,7 @@ class ReplayBuffer(DropIn):
         steps = steps.transpose(0, 1) if time else steps.unsqueeze(1)  # [time, environments]
         length, width = steps.shape[:2]
 
-        before = self.buffer.stats()["added"]
+        before = self._stats()["added"]
         if length and width:
             self._write_steps(steps, self._priorities(steps, 2) if with_priorities else None)
         index = torch.arange(length * width).reshape(length, width).T + (before - self._zero_id)
@@ -171,7 +178,7 @@ class ReplayBuffer(DropIn):
     @property
     def write_count(self) -> int:
         """Rows added by all processes."""
-        return int(self.buffer.stats()["added"] - self._zero_id + self._earlier_writes)
+        return int(self._stats()["added"] - self._zero_id + self._earlier_writes)
 
     # Priorities
 
@@ -213,6 +220,7 @@ class ReplayBuffer(DropIn):
         batch_size = self.batch_size if batch_size is None else batch_size
         if batch_size is None:
             raise BadValue("give a batch_size, to sample() or to the buffer")
+        self._stats()
         rows = self._draw(batch_size)
         data = self._as_tensordict(rows)
         info = {key: data[key] for key in _SAMPLE_KEYS if key in data}
@@ -273,7 +281,7 @@ class ReplayBuffer(DropIn):
         """The rows that are in these slots now. Other processes may replace them meanwhile."""
         capacity = self.storage.max_size
         for _ in range(_READ_ATTEMPTS):
-            stats = self.buffer.stats()
+            stats = self._stats()
             length, end = stats["length"], stats["added"]
             wrong = (index < -length) | (index >= end - self._zero_id)
             if wrong.any():
@@ -290,6 +298,7 @@ class ReplayBuffer(DropIn):
         if isinstance(index, str):
             return self[:][index]
         if isinstance(index, slice) and index == slice(None):  # in one step, whoever is writing
+            self._stats()
             data = self._as_tensordict(self.buffer.rows())
             slots = data["index"].reshape(len(data), -1)[:, 0] if len(data) else data["index"]
             return self._transformed(data[(slots % self.storage.max_size).argsort()])
