@@ -75,7 +75,7 @@ wheel: ## Build a self-contained wheel in dist/
 	$(call need,build wheel)
 	$(VENV)/bin/python -m build --wheel
 
-install: all ## Install the daemon and libtensord under PREFIX (and DESTDIR)
+install: all ## Install the daemon, libtensord, units and man pages under PREFIX (and DESTDIR)
 	install -D -t "$(DESTDIR)$(PREFIX)/bin" $(BUILD)/tensord
 	install -D -m 644 -t "$(DESTDIR)$(PREFIX)/include" client/c/tensord.h tensor/tensord_types.h
 	install -D -m 644 -t "$(DESTDIR)$(PREFIX)/lib" $(BUILD)/libtensord.a $(BUILD)/$(SONAME)

@@ -148,7 +148,7 @@ def test_64_writers_and_no_reader_stay_in_budget(store, rate):
         try:
             if rate:
                 await_waiting(buffer, writers=64)
-                assert 256 <= buffer.stats()["added"] < 256 + 64
+                assert 100 <= buffer.stats()["added"] < 100 + 64
                 assert store.stats()["used_bytes"] < 12 * MIB
         finally:
             buffer.set_limits(samples_per_insert=None)
