@@ -253,7 +253,11 @@ static tensord_status thaw_rows(struct table *table, const struct node *tree,
     COLUMNS(FIND)
     int64_t length = tree->shape[0];
     if (length > table->settings.capacity) return FAIL_ROW();
+    int64_t window = table->lotteries[0].length;
+    table->lotteries[0].length = 0; // it is quicker to fill at the end than row by row
     for (int64_t at = 0; at < length; at++) TRY(thaw_row(table, &columns, at));
+    table->lotteries[0].length = window;
+    if (window) lottery_fill(table, 0);
     int64_t at = 0;
     for (cell_id cell = table->oldest; cell; cell = table->rows[cell].newer, at++) {
         uint32_t place = ONCE(columns.place[at]);

@@ -162,7 +162,7 @@ void priorities_update(struct table *table, int64_t count, const cell_id *rows,
 }
 
 // Walks each run of rows back from its end, counting how many follow.
-static void lottery_fill(struct table *table, int number) {
+void lottery_fill(struct table *table, int number) {
     struct lottery *lottery = &table->lotteries[number];
     for (int64_t at = 0; at < table->length; at++) {
         if (table->rows[table->live[at]].next) continue;

@@ -17,5 +17,7 @@ void priorities_update(struct table *table, int64_t count, const cell_id *rows,
 
 // The first use of a length takes a pass over the rows. From then on it is kept up to date.
 tensord_status lottery_for(struct table *table, int64_t length, struct lottery **lottery);
+// Enters every row in a lottery that has none yet.
+void lottery_fill(struct table *table, int number);
 // The smallest chance in the lottery over this row's.
 double lottery_rarity(const struct lottery *lottery, cell_id row);
