@@ -16,7 +16,7 @@ from harness import Row
 from workloads import Arrays, Workload, as_tensordict, assert_same, random_arrays
 
 DATASETS = ["images", "wide", "control"]
-LABELS = {"images": "large leaves", "wide": "1,024 small leaves", "control": "replay buffer"}
+LABELS = {"images": "large leaves", "wide": "512 small leaves", "control": "replay buffer"}
 DISK = "/var/tmp"  # since /tmp may be in memory
 PLAIN_TARGET = 0.8
 
@@ -61,9 +61,9 @@ def read_memmap(path: Path) -> Any:
 
 def arrays_for(name: str) -> Arrays:
     if name == "wide":
-        parts = [random_arrays(name, 1024) for _ in range(16)]
+        parts = [random_arrays(name, 1024) for _ in range(8)]
         return {f"{key}_{at}": leaf for at, part in enumerate(parts) for key, leaf in part.items()}
-    return random_arrays(name, 1000 if name == "images" else 500_000)
+    return random_arrays(name, 600 if name == "images" else 300_000)
 
 
 def rows(workload: Workload) -> Iterator[Row]:
@@ -90,15 +90,18 @@ def rows_in(folder: Path, workload: Workload) -> Iterator[Row]:
         for result in (loaded.rows() if is_buffer else loaded, td if theirs is None else theirs):
             assert_same([result[key] for key in arrays], list(arrays.values()))
 
-    # The peers that know tensors save only a buffer's rows, and rebuild nothing when they load.
+    # Of a buffer, torch saves only the rows, and so has nothing to rebuild when it loads.
     peers = {
         "plain write or read": (lambda path: path.write_bytes(whole), partial(read_into, whole)),
         "torch.save or torch.load": (partial(torch.save, dict(td.items())), torch.load),
         "tensordict memmap": (lambda path: td.memmap(str(path)), read_memmap),
     }
+    if is_buffer:
+        del peers["tensordict memmap"]
     for number, (peer, (write, read)) in enumerate(peers.items()):
         theirs = folder / "theirs"
-        row = partial(Row, peer=peer, target=1 if number else PLAIN_TARGET, check=check, batches=1)
+        target = 1 if number else PLAIN_TARGET
+        row = partial(Row, peer=peer, target=target, check=check, batches=1, stream_seconds=0.05)
         save = partial(durably, write, theirs)
         yield row(
             f"save {label}",

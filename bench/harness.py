@@ -30,6 +30,7 @@ class Row:
     # If set, a call is a whole stream of that many batches, and times are for one. It starts and
     # ends with every process idle, so neither side has a head start or slows the other.
     batches: int | None = None
+    stream_seconds: float = STREAM_ROUND_SECONDS  # of each round of streams
 
 
 def _cpu_of(pid: int) -> float:
@@ -76,7 +77,7 @@ def _round(row: Row, call: Callable[[int], Any], numbers: range, daemon: int) ->
 def _calls_per_round(row: Row, call: Callable[[int], Any], daemon: int) -> int:
     seconds, _ = _round(row, call, range(1 if row.batches else 3), daemon)
     if row.batches:
-        return max(1, int(STREAM_ROUND_SECONDS / seconds))
+        return max(1, int(row.stream_seconds / seconds))
     return max(2, min(20_000, int(ROUND_SECONDS / seconds)))
 
 
