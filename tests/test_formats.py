@@ -6,6 +6,7 @@ import signal
 import stat
 import sys
 import zipfile
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -142,9 +143,10 @@ def test_choosing_the_format(store, tmp_path):
         store.load("d", tmp_path / "a.npy", "csv")
     with pytest.raises(ValueError, match="only be loaded"):
         store.save(td, tmp_path / "a.h5")
-    for format in [*SAVED, "npy", "hdf5", "parquet", "arrow"]:
-        with pytest.raises(OSError, match=r"absent.*No such file"):
+    for format in [*SAVED, "tensord", "npy", "hdf5", "parquet", "arrow", "arrows", None]:
+        with pytest.raises(FileNotFoundError, match=r"absent.*No such file") as caught:
             store.load("d", tmp_path / "absent", format)
+        assert isinstance(caught.value, tensord.Error)
 
 
 ONE = np.zeros(1)
@@ -252,7 +254,7 @@ def test_only_a_memmap_folder_is_replaced(store, tmp_path):
     ],
 )
 def test_a_missing_library(store, tmp_path, monkeypatch, format, module, extra):
-    (tmp_path / "f").touch()
+    (Path.mkdir if format == "memmap" else Path.touch)(tmp_path / "f")
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(ImportError, match=rf"pip install 'tensord\[{extra}\]'"):
         store.load("d", tmp_path / "f", format)

@@ -335,3 +335,80 @@ def test_columns_that_are_refused(store, tmp_path, format):
             store.load("d", path, keys=["a", key])
     assert store.keys() == []
     assert as_lists(store.load(None, path, keys="a")) == {"a": [1, 2, 3]}
+
+
+@pytest.mark.parametrize("format", TABLES)
+def test_the_advice_promises_nothing_about_unread_columns(store, tmp_path, format):
+    TABLES[format](pa.table({"text": ["a", "b"], "holes": [1, None]}), tmp_path / "f")
+    with pytest.raises(TypeError, match=r"try keys=\['holes'\].*not checked"):
+        store.load(None, tmp_path / "f", format)
+
+
+@pytest.mark.parametrize(("actual", "claimed"), [("arrows", "arrow"), ("arrow", "arrows")])
+def test_the_other_arrow_format(store, tmp_path, actual, claimed):
+    path = tmp_path / f"data-00000-of-00001.{claimed}"
+    write(actual, path, np.ones((2, 1)))
+    with pytest.raises(tensord.BadFile, match=f'format="{actual}"'):
+        store.load(None, path)
+    assert as_lists(store.load(None, path, actual)) == {"data": [[1], [1]]}
+
+
+@pytest.mark.parametrize("format", [*FORMATS, "tensord"])
+def test_what_is_no_file(store, tmp_path, format):
+    os.mkfifo(tmp_path / "meta.json")
+    for path in (tmp_path / "meta.json", tmp_path):
+        with pytest.raises(tensord.BadFile, match=r"not a regular file|a folder"):
+            store.load(None, path, format)
+
+
+def test_a_parquet_dataset(store, tmp_path):
+    pq.write_to_dataset(pa.table({"a": [1]}), tmp_path / "set")
+    with pytest.raises(tensord.BadFile, match=r"is a folder.*one by one"):
+        store.load(None, tmp_path / "set")
+
+
+def test_a_pt_that_is_no_zip(store, tmp_path):
+    torch.save(torch.ones(1), tmp_path / "old.pt", _use_new_zipfile_serialization=False)
+    (tmp_path / "junk.pt").write_text("junk")
+    for name in ("old.pt", "junk.pt"):
+        with pytest.raises(tensord.BadFile, match=r"not the zip.*legacy"):
+            store.load(None, tmp_path / name)
+
+
+def test_integers_are_never_rounded(store, tmp_path):
+    kept = {"a": [2**63 + 1, 1], "b": [-(2**63), 2**63 - 1], "c": 2**64 - 1}
+    refused = {"d": [2**63 + 1, -1], "e": 2**64, "f": [-(2**63) - 1]}
+    torch.save(kept | refused | {"mixed": [2**53 + 1, 0.5]}, tmp_path / "f.pt")
+    td = store.load(None, tmp_path / "f.pt", keys=[*kept, "mixed"])
+    assert as_lists(td) == kept | {("mixed", "0"): 2**53 + 1, ("mixed", "1"): 0.5}
+    for key in refused:
+        with pytest.raises(TypeError, match=f"key '{key}' holds integers"):
+            store.load(None, tmp_path / "f.pt", keys=key)
+
+
+@pytest.mark.parametrize("damage", ["gone", "emptied", "short"])
+def test_hdf5_data_in_other_files(store, tmp_path, damage):
+    source, raw, path = tmp_path / "source.h5", tmp_path / "raw", tmp_path / "f.h5"
+    write("hdf5", source, np.arange(4))
+    with h5py.File(path, "w") as file:
+        for key, where, index in [
+            ("whole", ("source.h5", "data"), ...),
+            ("sliced", (str(source), "data"), slice(0, 4)),
+            ("chained", (".", "whole"), ...),
+        ]:
+            layout = h5py.VirtualLayout((4,), "i8")
+            layout[:] = h5py.VirtualSource(*where, shape=(4,))[index]
+            file.create_virtual_dataset(key, layout)
+        file.create_dataset("raw", data=np.arange(4), external=[(raw, 8, h5py.h5f.UNLIMITED)])
+        file["link"] = h5py.ExternalLink("source.h5", "data")
+    keys = ["whole", "sliced", "chained", "raw", "link"]
+    assert as_lists(store.load(None, path)) == {key: [0, 1, 2, 3] for key in keys}
+    source.unlink()
+    raw.unlink()
+    if damage != "gone":
+        raw.write_bytes(bytes(39 if damage == "short" else 0))
+        with h5py.File(source, "w") as file:
+            file["data" if damage == "short" else "other"] = np.arange(3)
+    for key in keys[:-1] if damage == "short" else keys:
+        with pytest.raises(TypeError, match=f"key '{key}' holds .*(not all there|broken link)"):
+            store.load(None, path, keys=key)

@@ -394,6 +394,17 @@ def test_other_formats_pass_through(store, ctl, tmp_path):
     assert ctl("ls", "--json")[0]["unsaved"]  # only a snapshot counts
 
 
+def test_keys_before_the_name_and_in_advice(store, ctl, tmp_path):
+    path = tmp_path / "f.npz"
+    np.savez(path, **{"a b": [1], "n/x": [2], "n/text": ["a"]})
+    assert "try --keys='a b' --keys=n/x," in ctl("load", "data", path, status=1)
+    assert "pass --format one of" in ctl("load", "data", __file__, status=1)
+    ctl("load", "--keys=a b", "--keys", "n/x", "data", path)
+    assert set(store["data"].keys(True, True)) == {"a b", ("n", "x")}
+    with pytest.raises(TypeError, match=r"keys=\['a b'"):
+        store.load(None, path)
+
+
 def test_stop_refuses_until_all_is_saved(store, daemon, ctl, tmp_path):
     for at in range(6):
         store.put(f"data-{at}", ROWS)

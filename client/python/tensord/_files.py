@@ -54,7 +54,7 @@ def load(
     The format is `format`, else that of the extension. With `keys`, only those are read.
     """
     path = os.fsdecode(path)
-    format = _formats.choose(path, format)
+    format = _formats.choose_to_load(path, format)
     options = batch_size, key_tuple(keys), device_number(device)
     if format == _formats.SNAPSHOT:
         return within(timeout, store._load, name, os.fsencode(path), *options)

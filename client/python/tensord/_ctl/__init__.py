@@ -10,6 +10,7 @@ from tensord._ctl.arguments import parser
 from tensord._ctl.commands import COMMANDS, FAILED, Failure, complain
 from tensord._ctl.text import quoted
 from tensord._errors import Error
+from tensord._formats.advice import for_command_line
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -18,7 +19,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         try:
             options = parser().parse_args(arguments)
-            return COMMANDS[options.command](options) or 0
+            with for_command_line():
+                return COMMANDS[options.command](options) or 0
         finally:
             _flush()
     except BrokenPipeError:

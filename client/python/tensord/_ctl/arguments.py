@@ -143,9 +143,8 @@ def parser() -> argparse.ArgumentParser:
         "--keys",
         metavar="KEY",
         type=_key,
-        nargs="+",
-        action="extend",
-        help="load only these; write a nested key as next/obs",
+        action="append",
+        help="load only this key, and repeat the option for more; write a nested key as next/obs",
     )
     load.add_argument("--device", help="where to put it: cpu, cuda or cuda:N")
     load.add_argument(

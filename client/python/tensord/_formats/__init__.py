@@ -4,14 +4,17 @@ A module has `read(path)`, a context manager that gives the file's `contents.Gro
 can be saved, it also has `check(td)`, which refuses what it cannot hold, and `write(td, path)`.
 """
 
+import errno
 import importlib
 import os
+import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from tensord._errors import BadFile, BadType, BadValue, Error, SystemFailure
 from tensord._formats import contents, filling, replacing
+from tensord._formats.advice import option
 from tensord._keys import Key
 from tensord._tensordict import TensorDict
 
@@ -33,6 +36,14 @@ EXTENSIONS = {
 }
 
 
+class MissingFile(SystemFailure, FileNotFoundError):
+    """There is nothing at the path."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message)
+        self.errno = errno.ENOENT
+
+
 def choose(path: str, format: str | None) -> str:
     """The name of the format that was asked for, or else that the path stands for."""
     if format is None and os.path.isfile(os.path.join(path, "meta.json")):
@@ -47,7 +58,7 @@ def choose(path: str, format: str | None) -> str:
     known = " ".join(extension for each in EXTENSIONS.values() for extension in each)
     raise BadValue(
         f"cannot tell the format of {path!r}: end its name in one of {known}, "
-        f"or pass format= one of {names}"
+        f"or pass {option('format')} one of {names}"
     )
 
 
@@ -59,12 +70,36 @@ def _reported(action: str, otherwise: type[Error]) -> Iterator[None]:
     except Error as error:
         error.args = (f"{action}: {error}",)
         raise
-    except (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError) as error:
+    except FileNotFoundError as error:
+        raise MissingFile(f"{action}: {error.strerror or error}") from error
+    except (PermissionError, IsADirectoryError, NotADirectoryError) as error:
         raise SystemFailure(f"{action}: {error.strerror or error}") from error
     except (MemoryError, Warning):
         raise
     except Exception as error:
         raise otherwise(f"{action}: {str(error) or type(error).__name__}") from error
+
+
+def choose_to_load(path: str, format: str | None) -> str:
+    """As `choose`, but refuses what is not there or is no file: a FIFO would never open."""
+    if format is not None or os.path.isfile(os.path.join(path, "meta.json")):
+        format = choose(path, format)
+    with _reported(f"cannot load {path!r}", SystemFailure):
+        if "\0" in path:
+            raise BadValue("a path cannot have a null byte")
+        mode = os.stat(path).st_mode
+        if format == MEMMAP:
+            if not stat.S_ISDIR(mode):
+                raise BadFile("it is not a folder, as a memmap is")
+        elif stat.S_ISDIR(mode):
+            raise BadFile(
+                "it is a folder, and only a memmap, which has a meta.json, is loaded from one; "
+                "load the files of a Parquet or Arrow dataset one by one, and join them with "
+                "tensord.cat"
+            )
+        elif not stat.S_ISREG(mode):
+            raise BadFile("it is not a regular file")
+    return format or choose(path, None)
 
 
 def load(
@@ -80,7 +115,7 @@ def load(
     module = importlib.import_module(f"{__name__}.{format}")
     with _reported(f"cannot load {path!r}", BadFile):
         if format != MEMMAP:
-            open(path, "rb").close()  # so that a missing file is not called a damaged one
+            open(path, "rb").close()  # so that an unreadable file is not called a damaged one
         with module.read(path) as whole:
             chosen = contents.select(whole, keys)
             contents.refuse_foreign(chosen)

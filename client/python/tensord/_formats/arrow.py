@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
+from tensord._errors import BadFile
+from tensord._formats.advice import option
 from tensord._formats.columns import contents_of
 from tensord._formats.contents import Group, Parts
 from tensord._formats.libraries import need
@@ -36,7 +38,13 @@ def read_batches(path: str, opener: Opener) -> Iterator[Group]:
 
 
 def _open_file(pa: Any, source: Any, options: Any) -> tuple[Any, Iterator[Any]]:
-    reader = pa.ipc.open_file(source, options=options)
+    try:
+        reader = pa.ipc.open_file(source, options=options)
+    except pa.ArrowInvalid as error:
+        raise BadFile(
+            f"{error}; if it is an Arrow stream, as Hugging Face's data-*.arrow are, "
+            f"pass {option('format', 'arrows')}"
+        ) from error
     return reader.schema, map(reader.get_batch, range(reader.num_record_batches))
 
 

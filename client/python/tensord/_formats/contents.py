@@ -10,6 +10,7 @@ import numpy as np
 
 from tensord._arrays import _flat, refuse_name
 from tensord._errors import BadFile, BadKey, BadType
+from tensord._formats.advice import keys_option, option
 from tensord._keys import Key
 
 Parts = tuple[str, ...]
@@ -142,7 +143,7 @@ def select(whole: Group, keys: tuple[Key, ...] | None) -> Group:
 
 
 def _loadable(group: Group, parts: Parts) -> Iterator[Parts]:
-    """The fewest keys that cover all that can be loaded."""
+    """The fewest keys that cover all that is not foreign. Their data may yet be refused."""
     if group.stack_dim is not None:  # whose keys are those of its members
         members = [m for m in group.entries.values() if isinstance(m, Group)]
         each = [list(_loadable(member, parts)) for member in members] or [[]]
@@ -155,14 +156,14 @@ def _loadable(group: Group, parts: Parts) -> Iterator[Parts]:
             yield from _loadable(entry, (*parts, key))
 
 
-def refusal(parts: Parts, what: str, advice: str = "leave it out with keys=") -> BadType:
+def refusal(parts: Parts, what: str, advice: str = "") -> BadType:
+    advice = advice or f"leave it out with {option('keys')}"
     return BadType(f"{named(parts)} holds {what}, and cannot be stored; {advice}")
 
 
 def refuse_foreign(group: Group) -> None:
     for parts, leaf in leaves(group):
         if isinstance(leaf, Foreign):
-            rest = [repr(as_key(key)) for key in _loadable(group, ())]
-            shown = ", ".join(rest if len(rest) <= 20 else [*rest[:20], "..."])
-            advice = f"load the rest with keys=[{shown}]" if rest else "no other key can be either"
-            raise refusal(parts, leaf.what, advice)
+            rest = [as_key(key) for key in _loadable(group, ())]
+            advice = f"try {keys_option(rest)}, whose types fit but whose data is not checked yet"
+            raise refusal(parts, leaf.what, advice if rest else "")

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from tensord._formats.contents import Entry, Foreign, Group, NDArray, numpy_array_of
+from tensord._formats.hdf5_sources import gap
 from tensord._formats.libraries import need
 from tensord._formats.pieces import PIECE_BYTES
 
@@ -32,6 +33,8 @@ def _dataset(h5py: Any, group: Any, name: str, dataset: Any) -> Entry:
         return Foreign("ragged lists or references")
     if dataset.shape is None:
         return Foreign("a dataset without a shape")
+    if found := gap(h5py, dataset):
+        return Foreign(f"virtual or external data that is not all there ({found})")
     return numpy_array_of(dataset.dtype, dataset.shape, partial(_fill, group, name))
 
 

@@ -33,6 +33,11 @@ def _audit(folder: str, parts: Parts) -> Iterator[Parts]:
     names = {name: name for name in os.listdir(folder)}
     if META not in names:
         raise BadFile(f"{named(parts)} has no {META}")
+    for name in names:
+        path = os.path.join(folder, name)
+        is_read = name in OWN_FILES or name.endswith(LEAF)
+        if is_read and not (os.path.isfile(path) or os.path.isdir(path)):
+            raise BadFile(f"{name!r} in {named(parts)} is not a regular file")
     if any(os.path.isfile(os.path.join(folder, name)) for name in PICKLES):
         advice = "save the folder again without it, or load a subfolder"
         raise refusal(parts, "pickled objects, which are never unpickled", advice)

@@ -16,10 +16,18 @@ from tensord._formats.outline import items
 from tensord._formats.tensors import BATCH_SIZE, entry_of
 from tensord._tensordict import TensorDict
 
+ZIP_START = b"PK\x03\x04"
+
 
 @contextmanager
 def read(path: str) -> Iterator[Group]:
     torch = need("torch", "torch")
+    with open(path, "rb") as file:
+        if file.read(len(ZIP_START)) != ZIP_START:  # of which torch would blame mmap
+            raise BadFile(
+                "it is not the zip that torch.save writes; "
+                "if it is in torch's legacy format, torch.load it and torch.save it again"
+            )
     try:
         loaded = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     except pickle.UnpicklingError as error:  # whose text advises to unpickle after all

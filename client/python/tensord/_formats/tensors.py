@@ -32,7 +32,14 @@ def _tensor(tensor: Any) -> Entry:
 
 
 def _numbers(value: Any) -> Entry:
-    array = np.asarray(value)
+    items = value if isinstance(value, (list, tuple)) else [value]
+    dtype = None
+    if type(items[0]) is int:  # numpy would make floats of a mix of int64 and uint64
+        low, high = min(items), max(items)
+        dtype = np.dtype("int64" if low < 0 or high < 2**63 else "uint64")
+        if low < np.iinfo(dtype).min or high > np.iinfo(dtype).max:
+            return Foreign("integers that fit neither int64 nor uint64")
+    array = np.asarray(value, dtype)
 
     def fill(target: NDArray) -> Iterator[int]:
         target[...] = array
