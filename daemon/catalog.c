@@ -97,9 +97,19 @@ tensord_status record_new_service(struct catalog *catalog, const char *name,
     return TENSORD_OK;
 }
 
+static tensord_status find_latest_write(struct node *leaf, void *context) {
+    uint64_t *latest = context;
+    const struct block *block = block_of(leaf->storage);
+    if (block && block->written > *latest) *latest = block->written;
+    return TENSORD_OK;
+}
+
+// A write through a view, or through another name, leaves the version as it was.
 uint64_t record_changes(struct record *record) {
-    return record->version +
-           (record->service ? record->service->kind->count_changes(record->service) : 0);
+    uint64_t latest = record->version;
+    if (record->service) return latest + record->service->kind->count_changes(record->service);
+    tree_visit(record->tree, find_latest_write, &latest);
+    return latest;
 }
 
 void record_unref(struct record *record) {
@@ -125,12 +135,15 @@ void record_update(struct catalog *catalog, struct record *record, struct node *
 
 static tensord_status count_write(struct node *leaf, void *context) {
     struct catalog *catalog = context;
-    const struct block *block = block_of(leaf->storage);
-    if (block) catalog->board[board_word_of(block->segment->id, block_offset(block))]++;
+    struct block *block = block_of(leaf->storage);
+    if (!block) return TENSORD_OK;
+    catalog->board[board_word_of(block->segment->id, block_offset(block))]++;
+    block->written = catalog->last_version;
     return TENSORD_OK;
 }
 
 void catalog_note_write(struct catalog *catalog, struct node *written) {
+    catalog->last_version++;
     tree_visit(written, count_write, catalog);
 }
 

@@ -87,10 +87,11 @@ static tensord_status start_handles(struct server *server) {
     uv_timer_init(loop, &server->lingering);
     uv_timer_init(loop, &server->ticket_expiry);
     int failure = uv_async_init(loop, &server->chore_finished, collect_chores);
-    for (int at = 0; at < 2 && !failure; at++) {
+    static const int numbers[] = {SIGTERM, SIGINT, SIGHUP};
+    int count = signal(SIGHUP, SIG_IGN) == SIG_IGN ? 2 : 3; // under nohup it stays ignored
+    for (int at = 0; at < count && !failure; at++) {
         failure = uv_signal_init(loop, &server->signals[at]);
-        if (!failure)
-            failure = uv_signal_start(&server->signals[at], stop_on_signal, at ? SIGINT : SIGTERM);
+        if (!failure) failure = uv_signal_start(&server->signals[at], stop_on_signal, numbers[at]);
     }
     return failure ? FAIL(TENSORD_E_SYSTEM, "cannot start: %s", uv_strerror(failure)) : TENSORD_OK;
 }
@@ -162,6 +163,7 @@ tensord_status server_run(const struct server_options *options) {
                             &server.stirred,     &server.tickets, &server.ghosts};
     for (size_t at = 0; at < sizeof lists / sizeof(struct link *); at++) link_init(lists[at]);
     waitlist_init(&server.name_waiters, NULL);
+    waitlist_init(&server.state.waiting, NULL);
     int failure = uv_loop_init(&server.loop);
     if (failure) return FAIL(TENSORD_E_SYSTEM, "cannot start: %s", uv_strerror(failure));
     server.loop.data = &server;

@@ -42,7 +42,7 @@ struct server {
     uv_idle_t polling;
     uv_async_t chore_finished;
     uv_timer_t trimming, lingering, ticket_expiry;
-    uv_signal_t signals[2];
+    uv_signal_t signals[3];
     struct listener listener;
     struct notifier notifier;
     _Atomic(struct pool *) pools[TENSORD_MAX_DEVICES]; // by device; a GPU's from its first use

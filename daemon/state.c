@@ -1,6 +1,5 @@
 #include "daemon/state.h"
 
-#include <dirent.h>
 #include <inttypes.h>
 #include <sys/file.h>
 #include <sys/stat.h>
@@ -32,14 +31,10 @@ static int is_state_file(const struct dirent *entry) {
            strcmp(entry->d_name + HASH_DIGITS, suffix) == 0;
 }
 
-struct listing {
-    struct dirent **entries;
-    int count;
-};
-
 static void listing_free(struct listing *listing) {
     for (int at = 0; at < listing->count; at++) free(listing->entries[at]);
     free(listing->entries);
+    *listing = (struct listing){0};
 }
 
 static tensord_status list_files(int folder, struct listing *listing) {
@@ -104,13 +99,14 @@ static void keeping_succeeded(const struct keeping *keeping) {
     keeping->record->kept_digest = keeping->digest;
 }
 
-static void report(const struct server *server, const struct record *record, const char *message) {
+static void report(struct server *server, const struct record *record, const char *message) {
+    server->state.failed_saves++;
     log_error("cannot save %s in %s: %s", QUOTED(record->name), QUOTED(server->state.path),
               message);
 }
 
 struct sweep {
-    struct listing listing;
+    const struct listing *listing;
     bool *is_named;
 };
 
@@ -121,22 +117,35 @@ static int by_file_name(const void *name, const void *entry) {
 static void mark_named(struct record *record, void *context) {
     struct sweep *sweep = context;
     struct dirent **found =
-        bsearch(file_name_of(record->name).chars, sweep->listing.entries,
-                (size_t)sweep->listing.count, sizeof(struct dirent *), by_file_name);
-    if (found) sweep->is_named[found - sweep->listing.entries] = true;
+        bsearch(file_name_of(record->name).chars, sweep->listing->entries,
+                (size_t)sweep->listing->count, sizeof(struct dirent *), by_file_name);
+    if (found) sweep->is_named[found - sweep->listing->entries] = true;
 }
 
-static void remove_unnamed(struct server *server) {
-    struct sweep sweep = {0};
-    if (!list_files(server->state.folder, &sweep.listing) && sweep.listing.count &&
-        (sweep.is_named = calloc((size_t)sweep.listing.count, sizeof(bool)))) {
-        catalog_each(&server->catalog, mark_named, &sweep);
-        for (int at = 0; at < sweep.listing.count; at++)
-            if (!sweep.is_named[at])
-                unlinkat(server->state.folder, sweep.listing.entries[at]->d_name, 0);
+static void list_unnamed(struct server *server, struct listing *listing) {
+    listing_free(listing);
+    AUTO_FREE bool *is_named = list_files(server->state.folder, listing)
+                                   ? NULL
+                                   : calloc((size_t)listing->count + 1, sizeof(bool));
+    if (!is_named || !listing->count) {
+        listing_free(listing);
+        return;
     }
-    free(sweep.is_named);
-    listing_free(&sweep.listing);
+    catalog_each(&server->catalog, mark_named, &(struct sweep){listing, is_named});
+    int kept = 0;
+    for (int at = 0; at < listing->count; at++) {
+        if (is_named[at]) free(listing->entries[at]);
+        else listing->entries[kept++] = listing->entries[at];
+    }
+    listing->count = kept;
+}
+
+static void end_round(struct state *state) {
+    state->last_round_failed =
+        !state->round || state->round_left || state->failed_saves != state->failed_before;
+    for (int at = 0; at < state->unnamed.count && !state->last_round_failed; at++)
+        unlinkat(state->folder, state->unnamed.entries[at]->d_name, 0);
+    state->rounds_ended = state->rounds_begun;
 }
 
 // A round saves one record at a time, each in two tasks, so that writers do not wait for the disk.
@@ -173,7 +182,10 @@ static tensord_status finish_write(struct task *task, struct request *request) {
                                           .uses_files = true};
     struct keeping *keeping = task->work;
     struct task *second = task_new(task->server, &kind, sizeof *keeping);
-    if (!second) return TENSORD_OK;
+    if (!second) {
+        report(task->server, keeping->record, "out of heap memory");
+        return TENSORD_OK;
+    }
     if (keeping->file.fd >= 0) keeping->record->kept_digest = 0; // unknown until it is committed
     frozen_release(&keeping->frozen, NULL);
     *(struct keeping *)second->work = *keeping;
@@ -196,6 +208,9 @@ static void add_to_round(struct record *record, void *context) {
 static tensord_status begin_round(struct server *server) {
     struct state *state = &server->state;
     while (state->round_left) record_unref(state->round[--state->round_left]);
+    state->rounds_begun++;
+    state->failed_before = state->failed_saves;
+    list_unnamed(server, &state->unnamed);
     free(state->round);
     if (!(state->round = calloc((size_t)server->catalog.count + 1, sizeof(struct record *))))
         return FAIL_NOMEM();
@@ -209,11 +224,20 @@ static void start_round(uv_timer_t *timer) {
 }
 
 static void await_round(struct server *server) {
-    uv_timer_start(&server->state.timer, start_round,
-                   UINT64_C(1000) * (uint64_t)server->options.save_seconds, 0);
+    struct state *state = &server->state;
+    uint64_t seconds =
+        state->wanted_round > state->rounds_ended ? 0 : (uint64_t)server->options.save_seconds;
+    uv_timer_start(&state->timer, start_round, 1000 * seconds, 0);
 }
 
-// Files of names that have gone are removed last, in case their data lives on under another.
+uint64_t state_hurry(struct server *server) {
+    struct state *state = &server->state;
+    state->wanted_round = state->rounds_begun + 1;
+    if (state->rounds_ended == state->rounds_begun) await_round(server);
+    return state->wanted_round;
+}
+
+// A name that has gone since the round began is saved all the same, since it may have been renamed.
 static void save_next(uv_timer_t *timer) {
     static const struct task_kind kind = {run_write, finish_write, release_keeping,
                                           .uses_files = true};
@@ -221,7 +245,8 @@ static void save_next(uv_timer_t *timer) {
     struct state *state = &server->state;
     struct task *task = state->round_left ? task_new(server, &kind, sizeof(struct keeping)) : NULL;
     if (!task) {
-        if (state->round && !state->round_left) remove_unnamed(server);
+        end_round(state);
+        waitlist_stir(server, &state->waiting);
         await_round(server);
         return;
     }
@@ -232,7 +257,7 @@ static void save_next(uv_timer_t *timer) {
     if (!status) status = task_read_image(task, &keeping->frozen.image);
     if (status && status != STATUS_DEFER) report(server, listed, error_message());
     record_unref(listed);
-    task_submit(task, current ? status : STATUS_DEFER);
+    task_submit(task, status);
 }
 
 static tensord_status keep_now(struct server *server, struct record *record) {
@@ -247,20 +272,16 @@ static tensord_status keep_now(struct server *server, struct record *record) {
 
 static tensord_status save_all(struct server *server) {
     struct state *state = &server->state;
-    int64_t failures = 0;
     TRY(begin_round(server));
     while (state->round_left) {
         struct record *record = state->round[--state->round_left];
-        if (keep_now(server, record)) {
-            report(server, record, error_message());
-            failures++;
-        }
+        if (keep_now(server, record)) report(server, record, error_message());
         record_unref(record);
     }
-    if (failures)
+    end_round(state);
+    if (state->last_round_failed)
         return FAIL(TENSORD_E_SYSTEM, "%" PRId64 " of %" PRId64 " names could not be saved",
-                    failures, server->catalog.count);
-    remove_unnamed(server);
+                    state->failed_saves - state->failed_before, server->catalog.count);
     return TENSORD_OK;
 }
 
@@ -268,6 +289,7 @@ tensord_status state_close(struct server *server) {
     struct state *state = &server->state;
     tensord_status status = state->path ? save_all(server) : TENSORD_OK;
     free(state->round);
+    listing_free(&state->unnamed);
     if (state->folder >= 0) close(state->folder);
     return status;
 }
@@ -294,7 +316,10 @@ static tensord_status load_file(struct server *server, const char *file) {
                                            .is_in_daemon = true},
                    &image, &digest);
     close(fd);
-    TRY(status);
+    if (status)
+        return image.name
+                   ? FAIL(status, "%s, which it holds: %s", QUOTED(image.name), error_message())
+                   : status;
     if (strcmp(file, file_name_of(image.name).chars) != 0)
         return FAIL(TENSORD_E_VALUE, "it holds %s, whose file has another name",
                     QUOTED(image.name));
@@ -316,13 +341,27 @@ static void remove_partial_files(int folder) {
     for (int at = 0; at < listing.count; at++) unlinkat(folder, listing.entries[at]->d_name, 0);
 }
 
+static tensord_status make_folders(const char *path) {
+    AUTO_FREE char *start = strdup(path);
+    if (!start) return FAIL_NOMEM();
+    for (char *slash = start; (slash = strchr(slash, '/')); *slash++ = '/') {
+        *slash = '\0';
+        mkdir(start, 0700); // a failure that matters shows below
+    }
+    return mkdir(path, 0700) && errno != EEXIST ? FAIL_ERRNO(TENSORD_E_SYSTEM, "cannot create it")
+                                                : TENSORD_OK;
+}
+
 static tensord_status load_all(struct server *server, const char *path) {
     struct state *state = &server->state;
-    if (mkdir(path, 0700) && errno != EEXIST)
-        return FAIL_ERRNO(TENSORD_E_SYSTEM, "cannot create it");
+    TRY(make_folders(path));
     state->folder = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     if (state->folder < 0 || faccessat(state->folder, ".", W_OK, AT_EACCESS))
         return FAIL_ERRNO(TENSORD_E_SYSTEM, "cannot write there");
+    struct stat folder;
+    if (!fstat(state->folder, &folder) && folder.st_mode & S_IWOTH)
+        return FAIL(TENSORD_E_DENIED,
+                    "anyone may write to it, and so put data in the store; run chmod o-w on it");
     if (flock(state->folder, LOCK_EX | LOCK_NB) && errno == EWOULDBLOCK)
         return FAIL(TENSORD_E_CONFLICT, "another daemon is using it");
     remove_partial_files(state->folder);

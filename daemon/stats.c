@@ -159,6 +159,7 @@ tensord_status serve_stats(struct request *request) {
                .tickets = server->ticket_count,
                .blocks = usage.blocks,
                .segments = usage.segments,
+               .failed_saves = server->state.failed_saves,
                .threads = server->crew.size,
                .uptime_ns = host_now() - server->meters.started,
                .waiting = waits_count(server),

@@ -58,21 +58,50 @@ static tensord_status check_may_stop(int socket) {
                 geteuid());
 }
 
-tensord_status serve_stop(struct request *request) {
+struct stopping {
+    struct waiter waiter;
+    bool forces;
+    uint64_t round; // of saves, which must succeed first; or 0
+};
+
+// Data is lost if the last save fails, so one is tried while the daemon can still go on.
+static tensord_status attempt_stop(struct request *request, struct waiter *waiter) {
+    const struct stopping *stopping = (struct stopping *)waiter;
     struct server *server = request->server;
     const struct channel *channel = &request->connection->channel;
-    bool forces = read_bool(&request->arguments);
-    TRY(arguments_end(request));
-    TRY(check_may_stop(channel->socket));
+    if (server->stop.id || server->state.rounds_ended < stopping->round) return STATUS_DEFER;
+    if (stopping->round && server->state.last_round_failed)
+        return FAIL(TENSORD_E_VALUE,
+                    "stopping would discard data that cannot be saved in %s, and the log says why",
+                    QUOTED(server->state.path));
     if (!channel->lane && request->writer.before) // a frame that is half sent would be cut in two
         return FAIL(TENSORD_E_LIMIT, "read earlier replies before asking the daemon to stop");
-    if (!forces) TRY(check_nothing_is_lost(server));
+    if (!stopping->forces) TRY(check_nothing_is_lost(server));
     int socket = fcntl(channel->socket, F_DUPFD_CLOEXEC, 0);
     if (socket < 0) return FAIL_ERRNO(TENSORD_E_LIMIT, "the daemon cannot keep the socket open");
     server->stop = (struct stop){request->id, socket};
     log_line("stopping at the request of pid %d", request->connection->pid);
     uv_stop(&server->loop);
     return STATUS_HANDED;
+}
+
+static const char *explain_stop(const struct waiter *waiter, const char **name) {
+    (void)waiter, (void)name;
+    return "turn";
+}
+
+tensord_status serve_stop(struct request *request) {
+    static const struct waiter_kind kind = {sizeof(struct stopping), attempt_stop,
+                                            .explain = explain_stop};
+    struct server *server = request->server;
+    struct stopping stopping = {{&kind}, read_bool(&request->arguments)};
+    TRY(arguments_end(request));
+    TRY(check_may_stop(request->connection->channel.socket));
+    if (!stopping.forces && server->state.path) {
+        TRY(check_nothing_is_lost(server));
+        stopping.round = state_hurry(server);
+    }
+    return waiter_serve(request, &server->state.waiting, &stopping.waiter);
 }
 
 static tensord_status write_success(struct buffer *frame, uint64_t id) {

@@ -71,7 +71,7 @@ enum op_kind {
     X(REDEEM, redeem, CALL)                                                                        \
     X(STATS, stats, CALL)                                                                          \
     X(LIST, list, CALL)                                                                            \
-    X(STOP, stop, CALL)                                                                            \
+    X(STOP, stop, WAITS)                                                                           \
     X(BUDGET, budget, CALL)                                                                        \
     X(PING, ping, CALL)                                                                            \
     X(HELLO, hello, CALL)                                                                          \

@@ -28,6 +28,7 @@ struct block {
     struct block *before, *after;        // its neighbours in the segment
     struct block *prev_free, *next_free; // in its size class
     bool is_free;
+    uint64_t written;    // for the pool's owner: when it last wrote to the block
     uint64_t mark, note; // scratch for the pool's owner, to visit each block of a tree once
 };
 

@@ -118,6 +118,7 @@ typedef enum tensord_index_kind {
     X(blocks)                                                                                      \
     X(segments)                                                                                    \
     X(threads)                                                                                     \
+    X(failed_saves) /* to the state folder */                                                      \
     X(uptime_ns)                                                                                   \
     X(waiting) /* calls that wait for other clients */                                             \
     TENSORD_TRAFFIC(X)

@@ -4,6 +4,7 @@ import os
 import resource
 import signal
 import subprocess
+import sys
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -270,3 +271,55 @@ def test_a_failed_save_at_the_interval_is_logged_and_tried_again(service):
     service.await_round()
     service.crash()
     assert service.start()["large"]["x"].all()
+
+
+def test_renamed_data_keeps_its_old_file_until_the_new_one_is_there(service):
+    service.start().put("old", {"x": np.ones(MIB)})
+    store = service.restart(*OFTEN)
+    resource.prlimit(service.process.pid, resource.RLIMIT_FSIZE, (MIB, MIB))
+    store["new"] = store["old"]
+    del store["old"]
+    wait_until(lambda: store.stats()["failed_saves"] > 2)
+    service.crash()
+    assert service.start()["old"]["x"].all()
+
+
+def test_stop_is_refused_while_the_folder_cannot_take_the_data(service):
+    store = service.start()
+    store.put("data", {"x": np.ones(MIB)})
+    usual = resource.prlimit(service.process.pid, resource.RLIMIT_FSIZE)
+    resource.prlimit(service.process.pid, resource.RLIMIT_FSIZE, (MIB, usual[1]))
+    stop = [sys.executable, "-m", "tensord._ctl", "stop", "--socket", service.socket]
+    refused = subprocess.run(stop, capture_output=True, text=True)
+    assert refused.returncode == 4
+    assert "cannot be saved" in refused.stderr
+    resource.prlimit(service.process.pid, resource.RLIMIT_FSIZE, usual)
+    subprocess.run(stop, check=True)
+    service.stop()
+    assert service.start()["data"]["x"].all()
+
+
+def test_a_hang_up_saves(service):
+    before = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # in case the tests run under nohup
+    service.start().put("data", {"x": np.ones(3)})
+    signal.signal(signal.SIGHUP, before)
+    service.stop(signal.SIGHUP)
+    assert service.start().keys() == ["data"]
+
+
+def test_the_folder_is_made_with_its_parents_and_must_not_be_open_to_all(service):
+    service.state /= "further/down"
+    service.start()
+    service.stop()
+    service.state.chmod(0o777)
+    assert "anyone may write" in service.refusal()
+
+
+def test_a_write_through_a_view_or_another_name_makes_a_name_unsaved(store, tmp_path):
+    td = store.put("data", {"x": np.zeros(4)}, [4])
+    store["alias"] = td
+    for target in (td[:2], td.select("x"), store["alias"]):
+        store.save("data", tmp_path / "data.tensord")
+        before = store.stats()["contents"][1]
+        target.fill_("x", 1)
+        assert (before["unsaved"], store.stats()["contents"][1]["unsaved"]) == (False, True)

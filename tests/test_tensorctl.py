@@ -458,7 +458,8 @@ def test_stop_with_a_state_folder_saves_or_says_that_it_could_not(ctl, folder, t
             with tensord.connect(socket) as store:
                 store.put("data", ROWS)
             shutil.rmtree(tmp_path / "lost")
-            assert "1 of 1 names could not be saved" in ctl("stop", socket=socket, status=1)
+            assert "cannot be saved" in ctl("stop", socket=socket, status=4)
+            assert "1 of 1 names could not be saved" in ctl("stop", "-f", socket=socket, status=1)
             assert doomed.wait(PATIENCE) == 1
         finally:
             doomed.kill()

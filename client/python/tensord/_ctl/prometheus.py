@@ -101,6 +101,7 @@ def _waits(waiters: list[Figures]) -> list[str]:
 def lines(stats: Figures) -> list[str]:
     about_name = {"name": "name", "kind": "kind", "device": "device"}
     text = _family("uptime_seconds", "Time since it started.", [({}, stats["uptime_ns"] / 1e9)])
+    text += _family("failed_saves_total", "In the state folder.", [({}, stats["failed_saves"])])
     text += _family("connections", "Open connections.", [({}, len(stats["clients"]))])
     for metrics, items, labels in (
         (DAEMON, [stats], {}),
