@@ -82,11 +82,18 @@ static void heap_settle(struct table *table, int64_t place, cell_id cell) {
     heap_set(table, place, cell);
 }
 
-static void weigh(const struct table *table, struct row *row, double priority) {
+// New rows mostly have the priority of the one before.
+static void weigh(struct table *table, struct row *row, double priority) {
+    if (priority != table->last_priority || table->last_weight == 0) {
+        double weight =
+            is_prioritized(table) ? pow(priority + table->settings.eps, table->settings.alpha) : 1;
+        table->last_priority = priority;
+        table->last_weight = weight < SMALLEST_WEIGHT  ? SMALLEST_WEIGHT
+                             : weight > LARGEST_WEIGHT ? LARGEST_WEIGHT
+                                                       : weight;
+    }
     row->priority = priority;
-    double weight =
-        is_prioritized(table) ? pow(priority + table->settings.eps, table->settings.alpha) : 1;
-    row->weight = fmin(fmax(weight, SMALLEST_WEIGHT), LARGEST_WEIGHT);
+    row->weight = table->last_weight;
 }
 
 static double reciprocal(double weight) { return weight > SMALLEST_WEIGHT ? 1 / weight : 0; }

@@ -70,6 +70,7 @@ struct table {
     cell_id *heap;             // for the lowest, if that is the one to go
     struct lottery lotteries[LOTTERIES];
     uint64_t draws;
+    double last_priority, last_weight;
 };
 
 // On any thread, once the settings and the packing are there. table_free must follow anyway.

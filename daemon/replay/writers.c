@@ -8,12 +8,14 @@
 #include "daemon/replay/extras.h"
 #include "daemon/tasks.h"
 #include "shm/host.h"
+#include "shm/isa.h"
 
 // How far writers may run ahead under samples_per_insert, unless `lead` says.
 enum { LEAD_ROWS = 256, LEAD_SHARE_OF_MIN_SIZE = 10 };
 
 // The bytes of a ring are in another CPU's cache.
 enum { PREFETCH_AHEAD = 2048 };
+enum { STREAMED_WIDTH = 4096 };
 
 struct environment {
     cell_id last; // its latest row, if that still has this id and its episode goes on
@@ -102,7 +104,12 @@ static cell_id new_cell(struct row_writer *writer, uint32_t group, const char *b
     if (writer->reserved) return writer->reserved[group].cells[writer->reserved[group].first++];
     struct cells *cells = &table->groups[group];
     cell_id cell = group ? cells_take(cells) : table_take_row(table);
-    memcpy(cells_data(cells, cell), bytes, (size_t)cells->width);
+    if (cells->width < STREAMED_WIDTH) {
+        memcpy(cells_data(cells, cell), bytes, (size_t)cells->width);
+    } else { // it will not be read soon, and need not be read first
+        isa_best()->stream(cells_data(cells, cell), bytes, (size_t)cells->width);
+        isa_best()->fence();
+    }
     return cell;
 }
 

@@ -8,6 +8,7 @@
 #include "client/c/wait.h"
 #include "shm/host.h"
 
+enum { SMALL_ENTRY = 512 };
 // A ring is filled a piece at a time, and the daemon told of each, so that the two work at once.
 enum { PIECES = 4, POLL_NANOSECONDS = 50000, CHECK_NANOSECONDS = 10000000 };
 
@@ -163,6 +164,10 @@ static void steps_free(struct steps *steps) {
 static void fill_entries(tensord_writer *writer, const struct steps *steps, int64_t first,
                          int64_t count) {
     int64_t time = writer->filled_at = host_now();
+    // The daemon's CPU has these cache lines. Getting them all at once beats one for each store.
+    int64_t entry_bytes = writer->packer.geometry.entry_bytes;
+    if (count > 1 && entry_bytes <= SMALL_ENTRY)
+        memset(writer_entry(writer, 0), 0, (size_t)(count * entry_bytes));
     uint32_t environment = first ? (uint32_t)(first % writer->environments) : 0;
     uint32_t wanted = steps->leaves ? ENTRY_ROW : ENTRY_ENDS;
     uint32_t unwanted = steps->leaves ? ENTRY_SKIPS : 0;
