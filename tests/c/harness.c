@@ -46,3 +46,12 @@ int compare_resources(void **state) {
     if (leaked) print_error("%d descriptors or mappings have leaked\n", leaked);
     return leaked;
 }
+
+void await_empty(tensord_store *store) {
+    for (int64_t used = 1, tries = 0; used; tries++) {
+        AUTO_FREE tensord_stats *stats = NULL;
+        assert_ok(tensord_get_stats(store, &stats));
+        used = stats->used_bytes;
+        assert_true(tries < 100000);
+    }
+}

@@ -9,6 +9,7 @@
 // It needs the headers above.
 #include <cmocka.h>
 
+#include "client/c/tensord.h"
 #include "tensor/error.h"
 
 #define assert_ok(call) check_status(call, TENSORD_OK, "", __FILE__, __LINE__)
@@ -18,6 +19,9 @@ void check_status(tensord_status status, tensord_status expected, const char *wo
 
 // From 0 to `bound - 1`, and the same in every run.
 int64_t random_below(int64_t bound);
+
+// Batches that were ordered and never taken come back once their replies have been read.
+void await_empty(tensord_store *store);
 
 // The descriptors and tensord mappings that the process has.
 int count_resources(void);

@@ -26,12 +26,7 @@ static void await_resources(int count) {
 }
 
 static int tear_down(void **state) {
-    for (int64_t used = 1, tries = 0; used; tries++) {
-        AUTO_FREE tensord_stats *stats = NULL;
-        assert_ok(tensord_get_stats(store, &stats));
-        used = stats->used_bytes;
-        assert_true(tries < 100000);
-    }
+    await_empty(store);
     tensord_close(store);
     return compare_resources(state);
 }

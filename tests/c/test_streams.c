@@ -28,13 +28,7 @@ static int set_up(void **state) {
 
 static int tear_down(void **state) {
     assert_ok(tensord_delete(store, "data"));
-    // Batches that were ordered and never taken come back once their replies have been read.
-    for (int64_t used = 1, tries = 0; used; tries++) {
-        AUTO_FREE tensord_stats *stats = NULL;
-        assert_ok(tensord_get_stats(store, &stats));
-        used = stats->used_bytes;
-        assert_true(tries < 100000);
-    }
+    await_empty(store);
     tensord_close(store);
     return compare_resources(state);
 }

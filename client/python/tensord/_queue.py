@@ -61,8 +61,8 @@ class Queue(_native.QueueEnd):
 
     def __reduce_ex__(self, protocol: object) -> NoReturn:
         raise BadType(
-            "a queue lives in a daemon, so a pickle of it would not hold its items. "
-            "multiprocessing does pass queues, and any process can use store[name]"
+            "a queue lives in a daemon, so a pickle of it would not hold its items: use "
+            "store.save. multiprocessing does pass queues, and any process can use store[name]"
         )
 
     def __repr__(self) -> str:

@@ -186,8 +186,8 @@ class ReplayBuffer(_native.Replay):
 
     def __reduce_ex__(self, protocol: object) -> NoReturn:
         raise BadType(
-            "a replay buffer lives in a daemon, so a pickle of it would not hold its rows: save "
-            "buffer.rows().to_dict() instead. multiprocessing does pass buffers"
+            "a replay buffer lives in a daemon, so a pickle of it would not hold its rows: use "
+            "store.save(buffer, path) instead. multiprocessing does pass buffers"
         )
 
     def __repr__(self) -> str:

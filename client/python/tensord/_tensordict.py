@@ -70,7 +70,8 @@ class TensorDict(_native.Handle):
     def __reduce_ex__(self, protocol: object) -> NoReturn:
         raise BadType(
             "a handle refers to a daemon's memory, so a pickle of it would not hold the data: "
-            "save td.as_tensordict() or td.to_dict() instead. multiprocessing does pass handles"
+            "use store.save(td, path), or save td.as_tensordict() or td.to_dict() instead. "
+            "multiprocessing does pass handles"
         )
 
     # Keys
