@@ -17,7 +17,7 @@ VERSION := $(shell sed -n 's/.*TENSORD_VERSION "\(.*\)"/\1/p' tensor/tensord_typ
 .PHONY: all help install clean demo test test-c test-python sanitize lint format bench wheel
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-12s %s\n", $$1, $$2}' Makefile tests/gpu.mk
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-13s %s\n", $$1, $$2}' Makefile $(wildcard tests/*.mk)
 
 # What users run. Each installs what it lacks, and then calls make again to build with it.
 
@@ -127,7 +127,7 @@ LIBRARY := $(call objects,client/c client/c/replay) $(CORE)
 EXTENSION := $(call objects,client/python/ext)
 EXAMPLES := $(patsubst examples/%.c,$(BUILD)/%,$(wildcard examples/*.c))
 C_TESTS := $(patsubst %.c,$(BUILD)/%,$(wildcard tests/c/test_*.c))
-C_FILES := $(wildcard $(addsuffix /*.[ch],tensor shm proto snapshot daemon daemon/replay client/c client/c/replay client/python/ext tests/c tests/cuda examples bench)) shm/gpu_kernel.cu
+C_FILES := $(wildcard $(addsuffix /*.[ch],tensor shm proto snapshot daemon daemon/replay client/c client/c/replay client/python/ext tests/c tests/cuda tests/faults tests/fuzz examples bench)) shm/gpu_kernel.cu
 SONAME := libtensord.so.0
 PACKAGE := client/python/tensord
 
@@ -203,6 +203,6 @@ $(BUILD)/%.tidy: %.c $(filter %.h,$(C_FILES)) .clang-tidy
 	@clang-tidy --quiet $< -- $(LANGUAGE) $(INCLUDES) $(PYTHON_INCLUDES) > $@.log 2>&1 || { cat $@.log; false; }
 	@touch $@
 
--include tests/gpu.mk
+-include $(wildcard tests/*.mk)
 -include systemd/install.mk
 -include $(shell find $(BUILD) -maxdepth 5 -name '*.d' -not -path '$(BUILD)/?san/*' 2>/dev/null)
