@@ -91,8 +91,7 @@ tensord_status tensord_get_stats(tensord_store *store, tensord_stats **stats) {
         read(&items, &into->list[into->count++]);                                                  \
     room = into->list + into->count;
     LISTS(FILL)
-    copy_text(state_dir, room, state_dir.length + 1);
-    into->state_dir = state_dir.length ? room : NULL;
+    into->state_dir = state_dir.length ? memcpy(room, state_dir.bytes, state_dir.length) : NULL;
     *stats = into;
     return TENSORD_OK;
 }
