@@ -394,6 +394,32 @@ tensord_status serve_pop(struct request *request) {
     return waiter_serve(request, &queue_of(pop.consumer->record)->waiting, &pop.waiter);
 }
 
+// Items go from the front, so one that other subscribers await still lies just before the next.
+tensord_status serve_unpop(struct request *request) {
+    struct lease *lease = NULL;
+    void *tree = NULL;
+    if (read_lease(request, consumer_end, &lease)) return TENSORD_OK; // its store has been closed
+    TRY(read_held(request, HOLD_TREE, &tree));
+    TRY(arguments_end(request));
+    struct consumer *consumer = (struct consumer *)lease;
+    struct queue *queue = queue_of(consumer->record);
+    struct link *next = consumer->next ? &consumer->next->link : &queue->items;
+    struct item *item = queue->subscribers ? item_at(queue, next->prev) : NULL;
+    if (is_leaf(tree) || (item && item->tree != tree)) return TENSORD_OK;
+    if (!item) {
+        if (!(item = malloc(sizeof *item))) return FAIL_NOMEM();
+        *item = (struct item){.tree = node_ref(tree)};
+        link_append(queue->items.next, &item->link);
+        queue->length++;
+        queue->changes++;
+    }
+    item->takers++;
+    consumer->next = item;
+    queue->taken--;
+    stir(queue);
+    return TENSORD_OK;
+}
+
 tensord_status serve_queued(struct request *request) {
     struct record *record = NULL;
     TRY(read_service(request, &queue_kind, &record));

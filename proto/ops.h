@@ -53,6 +53,7 @@ enum op_kind {
     X(BOARD, board, CALL_FD)                                                                       \
     X(QUEUE, queue, CALL)                                                                          \
     X(JOIN, join, CALL)                                                                            \
+    X(UNPOP, unpop, NOTICE)                                                                        \
     X(FINISH, finish, CALL)                                                                        \
     X(QUEUED, queued, CALL)                                                                        \
     X(REPLAY, replay, CALL)                                                                        \

@@ -361,3 +361,26 @@ def test_the_end_of_the_connection_ends_every_wait(store, daemon, end):
             daemon.kill()
             daemon.wait()
         assert [type(wait.exception(30)) for wait in waits] == [tensord.Disconnected] * 2
+
+
+@pytest.mark.parametrize("subscribers", [None, 1, 2])
+def test_an_item_that_cannot_be_mapped_stays_first(store, subscribers):
+    queue = store.queue("queue", subscribers=subscribers)
+    for number in range(3):
+        queue.put({"x": np.array([number])})
+    queue.finish()
+    code = """
+import resource
+limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
+for _ in range(2):
+    try:
+        queue.get()
+    except tensord.Error as error:
+        print("no file descriptor" in str(error), queue.qsize(), end=" ")
+resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+print(*[item["x"][0] for item in queue])
+"""
+    with opened(store, code) as consumer:
+        assert consumer.stdout.read().strip() == "True 3 True 3 0 1 2"
+    assert [item["x"][0] for item in queue] == [0, 1, 2] if subscribers == 2 else not queue.qsize()

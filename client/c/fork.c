@@ -39,7 +39,7 @@ static tensord_status announce_fork(tensord_store *store) {
         close(pair[1]);
         return status;
     }
-    notice_send(store, OP_FORK, NULL);
+    notice_send(store, OP_FORK, 0, NULL);
     store->child_socket = pair[1];
 
     return TENSORD_OK;

@@ -2,6 +2,7 @@
 #include "client/c/blocks.h"
 #include "client/c/intake.h"
 #include "client/c/service.h"
+#include "client/c/wait.h"
 
 struct tensord_queue {
     tensord_value *value;
@@ -51,22 +52,31 @@ tensord_status tensord_queue_put(tensord_queue *queue, tensord_value *item) {
     return service_wait(&call, "room in the queue");
 }
 
+// An item that cannot be mapped here, for want of a descriptor or of its GPU, must not be lost.
+static void give_back(tensord_store *store, uint64_t consumer, uint64_t item) {
+    pthread_mutex_lock(&store->lock);
+    notice_send(store, OP_UNPOP, 2, (uint64_t[]){consumer, item});
+    pthread_mutex_unlock(&store->lock);
+}
+
 tensord_status tensord_queue_get(tensord_queue *queue, tensord_value **item) {
     uint64_t consumer = 0;
     TRY(lease_ensure(&queue->consumer, queue->value, OP_JOIN, &consumer));
     AUTO_CALL struct call *call = NULL;
     TRY(call_new(queue->value->store, OP_POP, 1, &call));
     write_uint(&call->writer, consumer);
-    TRY(service_wait(&call, "an item"));
-    if (skip_nil(&call->value)) {
-        *item = NULL;
-        return TENSORD_OK;
+    tensord_status status = service_wait(&call, "an item");
+    if (!call || !next_is(&call->value, MSGPACK_OBJECT_ARRAY)) {
+        if (!status) *item = NULL;
+        return status;
     }
     struct reader fields = read_list(&call->value);
     bool is_broadcast = read_bool(&fields);
-    TRY(value_from_tree(call, &fields, NULL, item));
-    (*item)->readonly = is_broadcast;
-    return TENSORD_OK;
+    struct reader hold = fields;
+    if (!status) status = value_from_tree(call, &fields, NULL, item);
+    if (status) give_back(call->store, consumer, read_uint(&hold));
+    else (*item)->readonly = is_broadcast;
+    return status;
 }
 
 tensord_status tensord_queue_finish(tensord_queue *queue) {

@@ -25,7 +25,7 @@ tensord_status store_check_alive(tensord_store *store) {
 }
 
 void hold_release_locked(tensord_store *store, uint64_t id, uint64_t epoch) {
-    if (epoch >= store->frozen_epoch) notice_send(store, OP_RELEASE, &id);
+    if (epoch >= store->frozen_epoch) notice_send(store, OP_RELEASE, 1, &id);
 }
 
 void hold_unref(struct hold *hold) {
@@ -101,7 +101,7 @@ void tensord_shutdown(tensord_store *store) {
     pid_t child = store->child;
     store->child = 0;
     if (child) store->channel.deaf = true;
-    if (was_open && store->has_leases) notice_send(store, OP_LEAVE, NULL);
+    if (was_open && store->has_leases) notice_send(store, OP_LEAVE, 0, NULL);
     mappings_trim(store);
     pthread_cond_broadcast(&store->changed);
     pthread_cond_signal(&store->reaper.has_work);

@@ -75,12 +75,16 @@ static tensord_status read_kept_tree(struct call *call, struct reader *fields,
 
 tensord_status value_from_tree(struct call *call, struct reader *fields, const struct node *similar,
                                tensord_value **value) {
-    AUTO_SNAPSHOT struct snapshot tree = {0};
-    TRY(read_kept_tree(call, fields, similar, &tree));
-    TRY(value_new(call->store, node_take(&tree.node), value));
-    (*value)->kept = tree.kept;
-    tree.kept = NULL;
-    return TENSORD_OK;
+    struct reader hold = *fields;
+    read_uint(fields);
+    struct node *tree = NULL;
+    tensord_value *made = NULL;
+    TRY(read_tree(fields, &call->blocks, similar, &tree));
+    TRY(value_new(call->store, tree, &made));
+    tensord_status status = call_take_hold(call, &hold, &made->kept);
+    if (status) tensord_free(made);
+    else *value = made;
+    return status;
 }
 
 tensord_status board_ensure(tensord_store *store) {

@@ -88,7 +88,8 @@ void values_unlock(void);
 tensord_status value_new(tensord_store *store, struct node *node, tensord_value **value);
 tensord_status value_new_nested(tensord_value *parent, uint64_t parent_stamp, tensord_key key,
                                 int member, struct node *node, tensord_value **value);
-// From a reply's `hold, tree`, and from its whole description of a record.
+// From a reply's `hold, tree`, whose hold stays with the call if this fails; and from its whole
+// description of a record.
 tensord_status value_from_tree(struct call *call, struct reader *fields, const struct node *similar,
                                tensord_value **value);
 tensord_status value_from_record(struct call *call, bool readonly, const struct node *similar,

@@ -105,7 +105,7 @@ static tensord_status await(struct wait *wait, struct call *call) {
             return FAIL(TENSORD_E_TIMEOUT, "the daemon at %s did not answer in time",
                         QUOTED(store->socket));
         if (now >= wait->deadline) { // the daemon says whether the answer came first
-            notice_send(store, OP_CANCEL, &call->id);
+            notice_send(store, OP_CANCEL, 1, &call->id);
             cancelled = true;
             wait->deadline = now + GRACE_NANOSECONDS;
         }
@@ -158,11 +158,11 @@ tensord_status lane_ensure(tensord_store *store) {
                                                   : channel_offer_lane(&store->channel);
 }
 
-void notice_send(tensord_store *store, enum op op, const uint64_t *argument) {
+void notice_send(tensord_store *store, enum op op, size_t count, const uint64_t *arguments) {
     if (store->channel.deaf) return;
     struct writer writer;
-    request_begin(&writer, &store->channel.out, 0, op, argument != NULL);
-    if (argument) write_uint(&writer, *argument);
+    request_begin(&writer, &store->channel.out, 0, op, count);
+    for (size_t at = 0; at < count; at++) write_uint(&writer, arguments[at]);
     // Without a lane it stays queued for the next call.
     if (frame_end(&writer) || lane_ensure(store)) return;
     channel_flush(&store->channel);
@@ -191,7 +191,7 @@ static tensord_status send_request(struct wait *wait, struct call *call) {
 static bool abandon_locked(struct call *call) {
     if (call->state != CALL_SENT) return false;
     call->state = CALL_ABANDONED;
-    if (waits_for_others(call)) notice_send(call->store, OP_CANCEL, &call->id);
+    if (waits_for_others(call)) notice_send(call->store, OP_CANCEL, 1, &call->id);
     send_courier(call->store);
     return true;
 }

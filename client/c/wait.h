@@ -9,6 +9,6 @@ bool call_is_answered(struct call *call);
 // Leaves the call to the connection if its reply is still to come, and says whether it has.
 bool call_abandon(struct call *call);
 
-// These need the store's lock. A notice has one argument or none, and never waits.
-void notice_send(tensord_store *store, enum op op, const uint64_t *argument);
+// These need the store's lock. A notice never waits.
+void notice_send(tensord_store *store, enum op op, size_t count, const uint64_t *arguments);
 tensord_status lane_ensure(tensord_store *store);

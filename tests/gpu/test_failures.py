@@ -180,3 +180,18 @@ assert "libcuda" not in open("/proc/self/maps").read()
     assert "libcuda" not in Path(f"/proc/{store.pid}/maps").read_text()
     put_table(store)
     output_of(CONNECT + HOST_WORKS + check, store.socket)
+
+
+def test_ctrl_c_while_the_stream_is_looked_up_is_not_lost(store, monkeypatch):
+    table_on_gpu = put_table(store)
+    interrupts = [KeyboardInterrupt]
+
+    def look_up(ordinal):
+        if interrupts:
+            raise interrupts.pop()
+        return 0
+
+    monkeypatch.setattr("tensord._devices.torch_stream", look_up)
+    with pytest.raises(KeyboardInterrupt):
+        [table_on_gpu[[1, 2]] for _ in range(2)]
+    assert_rows(table_on_gpu[[1, 2]], [1, 2])

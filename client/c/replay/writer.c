@@ -142,7 +142,7 @@ static void commit(tensord_writer *writer, int64_t count) {
     writer->nudged = writer->written;
     tensord_store *store = writer->replay->store;
     pthread_mutex_lock(&store->lock);
-    notice_send(store, OP_NUDGE, &writer->lease->id);
+    notice_send(store, OP_NUDGE, 1, &writer->lease->id);
     pthread_mutex_unlock(&store->lock);
 }
 

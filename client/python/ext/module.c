@@ -74,9 +74,29 @@ static PyObject *set_stream(PyObject *module, PyObject *argument) {
     return PyErr_Occurred() ? NULL : PyLong_FromVoidPtr(tensord_set_stream(stream));
 }
 
-void *stream_of(const char *helper, int device) {
+static void *ask_for_stream(const char *helper, int device) {
     AUTO_OBJECT PyObject *handle = call_helper(helper, "(i)", device - TENSORD_CUDA(0));
-    void *stream = handle ? PyLong_AsVoidPtr(handle) : NULL;
+    return handle ? PyLong_AsVoidPtr(handle) : NULL;
+}
+
+static int raise_late(void *error) {
+    PyErr_SetObject((PyObject *)Py_TYPE((PyObject *)error), error);
+    Py_DECREF((PyObject *)error);
+    return -1;
+}
+
+// A hook cannot fail, but a signal handler may raise in any Python code. If asking again works, the
+// exception was a handler's, such as Ctrl-C's, and the main thread gets it at the next chance.
+void *stream_of(const char *helper, int device) {
+    void *stream = ask_for_stream(helper, device);
+    if (!PyErr_Occurred()) return stream;
+    AUTO_OBJECT PyObject *type = NULL;
+    AUTO_OBJECT PyObject *traceback = NULL;
+    PyObject *error = NULL;
+    PyErr_Fetch(&type, &error, &traceback);
+    PyErr_NormalizeException(&type, &error, &traceback);
+    stream = ask_for_stream(helper, device);
+    if (PyErr_Occurred() || Py_AddPendingCall(raise_late, error)) Py_XDECREF(error);
     if (PyErr_Occurred()) PyErr_WriteUnraisable(NULL);
     return stream;
 }
@@ -99,7 +119,7 @@ static PyObject *get_stream(PyObject *module, PyObject *arguments) {
 
 static void *release_gil(void) { return PyEval_SaveThread(); }
 static void acquire_gil(void *thread) { PyEval_RestoreThread(thread); }
-static bool signal_raised(void) { return PyErr_CheckSignals() < 0; }
+static bool signal_raised(void) { return Py_MakePendingCalls() < 0 || PyErr_CheckSignals() < 0; }
 
 static PyTypeObject *add_type(PyObject *module, PyType_Spec *spec, PyTypeObject *base) {
     PyTypeObject *type = (PyTypeObject *)PyType_FromSpecWithBases(spec, (PyObject *)base);

@@ -2,11 +2,11 @@
 
 import threading
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any, NoReturn, Self
 
 from tensord import _native
 from tensord._errors import BadType, Finished
+from tensord._once import once
 from tensord._tensordict import TensorDict
 from tensord._waiting import within
 
@@ -17,7 +17,7 @@ class Queue(_native.QueueEnd):
     def __new__(cls, *arguments: Any, **keywords: Any) -> NoReturn:
         raise BadType("a queue lives in a store: use store.queue(name)")
 
-    @cached_property
+    @once
     def _finishers(self) -> set[int]:
         """The threads that have finished and not put since, so that none counts twice."""
         return set()

@@ -2,13 +2,13 @@
 
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from tensord import _native
 from tensord._devices import CPU, destination, device_name, device_number
 from tensord._errors import BadType, BadValue
 from tensord._keys import Key
+from tensord._once import once
 from tensord._tensordict import TensorDict
 from tensord._waiting import native_timeout, within
 
@@ -76,7 +76,7 @@ class ReplayBuffer(_native.Replay):
     def __new__(cls, *arguments: Any, **keywords: Any) -> NoReturn:
         raise BadType("a replay buffer lives in a store: use store.replay_buffer(name)")
 
-    @cached_property
+    @once
     def _writer(self) -> Writer:
         return self.writer()
 
@@ -166,7 +166,7 @@ class ReplayBuffer(_native.Replay):
             key: stats[key] or None for key in ("min_size", "samples_per_insert", "lead")
         }
 
-    @cached_property
+    @once
     def settings(self) -> dict[str, Any]:
         """What the buffer was made with, and cannot change."""
         given = self._settings()
