@@ -8,6 +8,7 @@
 #include "daemon/activation.h"
 #include "daemon/connection.h"
 #include "shm/host.h"
+#include "shm/spare.h"
 
 enum { MAX_THREADS = 1024, MAX_DEFAULT_THREADS = 64, FIRST_CLIENT_FD = 3, EXIT_USAGE = 2 };
 
@@ -117,6 +118,7 @@ static tensord_status run(struct server_options options) {
     signal(SIGPIPE, SIG_IGN);
     signal(SIGXFSZ, SIG_IGN); // `ulimit -f` bounds a memfd too
     raise_file_limit();
+    spare_raise_fence();
     // A pipe inherited from the starter would stay open for as long as the daemon lives.
     if (options.first_client >= 0) closefrom(FIRST_CLIENT_FD + 1);
     if (options.lifetime == RUN_WHILE_USED) TRY(detach());

@@ -140,6 +140,7 @@ void reply_end(struct request *request, tensord_status status) {
     if (status == STATUS_DEFER || status == STATUS_HANDED) return;
     meters_note_call(&request->server->meters, request->timing, status);
     if (!status) return;
+    if (status == TENSORD_E_NOMEM) status = heap_refuse(request->server);
     if (status == TENSORD_E_FULL) stats_name_holders(request->server);
     if (write_failure(&connection->channel.out, request->id, status, error_message()))
         connection_dismiss(connection, TENSORD_E_NOMEM);
@@ -176,7 +177,8 @@ static tensord_status dispatch(struct connection *connection, struct reader fiel
         close(fd);
     if (is_ignored) return TENSORD_OK;
     reply_begin(&request, connection, id, timing_from_now(op));
-    reply_end(&request, handlers[op](&request));
+    tensord_status status = heap_admit(request.server, request.timing);
+    reply_end(&request, status ? status : handlers[op](&request));
     return TENSORD_OK;
 }
 

@@ -82,6 +82,7 @@ static tensord_status start_handles(struct server *server) {
     uv_loop_t *loop = &server->loop;
     uv_prepare_init(loop, &server->upkeep);
     uv_prepare_start(&server->upkeep, keep_up);
+    heap_watch(server);
     uv_idle_init(loop, &server->polling);
     uv_timer_init(loop, &server->trimming);
     uv_timer_init(loop, &server->lingering);
@@ -138,6 +139,9 @@ static tensord_status finish(struct server *server) {
     if (server->crew.threads) crew_stop(&server->crew);
     if (server->file_crew.threads) crew_stop(&server->file_crew);
     tasks_abandon(server);
+    // A buffer may still grow to take its last rows, and must not be given what a client holds.
+    LIST_EACH(&server->connections)
+        holds_freeze(&CONTAINER_OF(link, struct connection, link)->holds);
     LIST_EACH(&server->connections) connection_close(CONTAINER_OF(link, struct connection, link));
     gpus_close(server);
     waiters_wake(server); // there are none left, but a stirred list holds its record

@@ -6,6 +6,7 @@
 #include "daemon/access.h"
 #include "daemon/catalog.h"
 #include "daemon/crew.h"
+#include "daemon/heap.h"
 #include "daemon/listener.h"
 #include "daemon/log.h"
 #include "daemon/meters.h"
@@ -49,6 +50,7 @@ struct server {
     struct crew crew, file_crew;
     struct state state;
     struct catalog catalog;
+    struct heap heap;
     struct meters meters;
     struct stop stop;
     msgpack_zone zone; // for the request being served

@@ -11,6 +11,10 @@
 #include <time.h>
 #include <unistd.h>
 
+#ifndef MADV_POPULATE_WRITE
+#define MADV_POPULATE_WRITE 23
+#endif
+
 enum { FILE_BYTES = 8192 };
 
 static bool read_file(const char *folder, const char *name, char text[FILE_BYTES]) {
@@ -97,6 +101,16 @@ struct host_memory host_memory(const char *root) {
     return memory;
 }
 
+struct host_process host_process(void) {
+    enum { SIZE, RESIDENT, SHARED, DATA = 5, FIELDS };
+    char text[FILE_BYTES];
+    int64_t bytes[FIELDS] = {0};
+    char *next = read_file("", "proc/self/statm", text) ? text : NULL;
+    for (int at = 0; next && at < FIELDS; at++)
+        bytes[at] = strtoll(next, &next, 10) * host_page_size();
+    return (struct host_process){bytes[SIZE], bytes[DATA], bytes[RESIDENT] - bytes[SHARED]};
+}
+
 static void limit_cpus(const char *folder, bool unified, void *context) {
     int64_t quota = read_number(folder, unified ? "cpu.max" : "cpu.cfs_quota_us", "");
     int64_t period = unified ? read_number(folder, "cpu.max", " ")
@@ -124,4 +138,12 @@ int64_t host_now(void) {
 void host_prefer_huge_pages(void *start, int64_t bytes) {
     int64_t lead = (int64_t)((uintptr_t)start % (uintptr_t)host_page_size());
     if (bytes >= 2 << 20) madvise((char *)start - lead, (size_t)(lead + bytes), MADV_HUGEPAGE);
+}
+
+void host_make_resident(void *start, int64_t bytes) {
+    int64_t lead = (int64_t)((uintptr_t)start % (uintptr_t)host_page_size());
+    if (!bytes || !madvise((char *)start - lead, (size_t)(lead + bytes), MADV_POPULATE_WRITE))
+        return;
+    volatile char *memory = start;
+    for (int64_t at = 0, step = host_page_size(); at < bytes; at += step) memory[at] = memory[at];
 }

@@ -54,7 +54,7 @@ tensord_status memfd_map(int fd, int64_t size, char **base) {
     return TENSORD_OK;
 }
 
-static tensord_status allocate(int fd, int64_t offset, int64_t length) {
+tensord_status memfd_fill(int fd, int64_t offset, int64_t length) {
     while (fallocate(fd, 0, offset, length))
         if (errno != EINTR) return FAIL_ERRNO(TENSORD_E_FULL, "the system has no memory to give");
     return TENSORD_OK;
@@ -63,9 +63,9 @@ static tensord_status allocate(int fd, int64_t offset, int64_t length) {
 // MADV_COLLAPSE gives huge pages even where they are off for shared memory, provided that each
 // has one small page already. It is only advice.
 tensord_status memfd_populate(int fd, char *base, int64_t offset, int64_t length) {
-    for (int64_t at = offset; at < offset + length; at += HUGE_PAGE) TRY(allocate(fd, at, 1));
+    for (int64_t at = offset; at < offset + length; at += HUGE_PAGE) TRY(memfd_fill(fd, at, 1));
     if (madvise(base + offset, (size_t)length, MADV_COLLAPSE) == 0) return TENSORD_OK;
-    return allocate(fd, offset, length);
+    return memfd_fill(fd, offset, length);
 }
 
 void memfd_discard(int fd, int64_t offset, int64_t length) {

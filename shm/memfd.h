@@ -12,5 +12,7 @@ tensord_status memfd_map(int fd, int64_t size, char **base);
 
 // Backs whole huge pages of the mapping at `base` with memory, keeping what they hold.
 tensord_status memfd_populate(int fd, char *base, int64_t offset, int64_t length);
+// Likewise for any range, with small pages.
+tensord_status memfd_fill(int fd, int64_t offset, int64_t length);
 // Returns a range's memory to the system.
 void memfd_discard(int fd, int64_t offset, int64_t length);

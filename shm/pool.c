@@ -1,11 +1,14 @@
 #include "shm/pool.h"
 
+#include <malloc.h>
+#include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
 #include "shm/gpu.h"
 #include "shm/host.h"
 #include "shm/memfd.h"
+#include "shm/spare.h"
 #include "tensor/plan.h"
 
 // A new segment is at least a quarter of all before it, so their number grows with the logarithm.
@@ -14,9 +17,14 @@
 #define MIN_GPU_SEGMENT (INT64_C(32) << 20)
 // Left for everything else when the machine is nearly full.
 #define HEADROOM (INT64_C(64) << 20)
+// Gaps may keep this much past the budget, and an eighth of it. Giving them back is slow, and
+// breaks up huge pages.
+#define SLACK (INT64_C(16) << 20)
 
 enum {
-    CLASS_BITS = 3, // size classes to each power of two, as a logarithm
+    SLACK_SHARE = 8,
+    SMALL_PAGES = HUGE_PAGE / 4096, // in a huge one, at most
+    CLASS_BITS = 3,                 // size classes to each power of two, as a logarithm
     CLASSES = 64 << CLASS_BITS,
     PAGES_PER_PART = 8,
     PAGES_PER_TRIM = 8,
@@ -28,18 +36,20 @@ struct page {
     int users; // the blocks that touch it
     enum page_state state;
     uint64_t idle_since;
+    int hole_count; // its small pages that have no memory, though it is resident
+    uint64_t holes[SMALL_PAGES / 64];
 };
 
 struct pool {
     pthread_mutex_t lock;
     struct pool_usage usage;
-    int64_t mapped, promised, idle; // bytes
+    int64_t mapped, promised, idle, charged; // bytes
     int device;
     int64_t granularity; // of a segment's size
     uint64_t period;
     struct segment *segments;
     uint64_t classes_in_use[CLASSES / 64];
-    struct block *free[CLASSES];
+    struct block *free[CLASSES], *last_free[CLASSES]; // hollow blocks come last
 };
 
 static int size_class(int64_t size) {
@@ -50,9 +60,10 @@ static int size_class(int64_t size) {
 static void list_free(struct pool *pool, struct block *block) {
     int class = size_class(block->storage.size);
     block->is_free = true;
+    block->is_hollow = false;
     block->prev_free = NULL;
     block->next_free = pool->free[class];
-    if (block->next_free) block->next_free->prev_free = block;
+    *(block->next_free ? &block->next_free->prev_free : &pool->last_free[class]) = block;
     pool->free[class] = block;
     pool->classes_in_use[class / 64] |= UINT64_C(1) << class % 64;
 }
@@ -61,7 +72,7 @@ static void unlist_free(struct pool *pool, struct block *block) {
     int class = size_class(block->storage.size);
     block->is_free = false;
     *(block->prev_free ? &block->prev_free->next_free : &pool->free[class]) = block->next_free;
-    if (block->next_free) block->next_free->prev_free = block->prev_free;
+    *(block->next_free ? &block->next_free->prev_free : &pool->last_free[class]) = block->prev_free;
     if (!pool->free[class]) pool->classes_in_use[class / 64] &= ~(UINT64_C(1) << class % 64);
 }
 
@@ -88,6 +99,40 @@ static void set_state(struct pool *pool, struct page *page, enum page_state stat
     pool->promised += HUGE_PAGE * ((state == PROMISED) - (page->state == PROMISED));
     pool->usage.resident += HUGE_PAGE * ((state == RESIDENT) - (page->state == RESIDENT));
     page->state = state;
+    if (state != ABSENT) return;
+    pool->usage.resident += page->hole_count * host_page_size();
+    page->hole_count = 0;
+    memset(page->holes, 0, sizeof page->holes);
+}
+
+// Counts the small pages from `start` to `end` of resident pages that are holes, or are not.
+// With `flips`, they become the other.
+static int64_t count_small_pages(struct segment *segment, int64_t start, int64_t end, bool holes,
+                                 bool flips) {
+    int64_t size = host_page_size();
+    int64_t bytes = 0;
+    for (int64_t at = start / size * size; at < end; at += size) {
+        struct page *page = &segment->pages[at / HUGE_PAGE];
+        if (page->state != RESIDENT || (holes && !page->hole_count)) {
+            at += HUGE_PAGE - at % HUGE_PAGE - size;
+            continue;
+        }
+        int64_t small = at % HUGE_PAGE / size;
+        uint64_t bit = UINT64_C(1) << small % 64;
+        if (!(page->holes[small / 64] & bit) == holes) continue;
+        bytes += size;
+        if (!flips) continue;
+        page->holes[small / 64] ^= bit;
+        page->hole_count += holes ? -1 : 1;
+        segment->pool->usage.resident += holes ? size : -size;
+    }
+    return bytes;
+}
+
+static void discard(struct pool *pool, struct segment *segment, int64_t at) {
+    if (!pool->device) memfd_discard(segment->fd, at * HUGE_PAGE, HUGE_PAGE);
+    set_state(pool, &segment->pages[at], ABSENT);
+    pool->idle -= HUGE_PAGE;
 }
 
 static void absorb_next(struct block *block) {
@@ -120,11 +165,27 @@ static void give_back(struct pool *pool, struct block *block) {
     list_free(pool, block);
 }
 
+struct charge {
+    struct block block;
+    struct pool *pool;
+};
+
+static void set_charge(struct pool *pool, struct storage *charge, int64_t bytes) {
+    pool->usage.used += bytes - charge->size;
+    pool->charged += bytes - charge->size;
+    charge->size = bytes;
+}
+
 static void block_destroy(struct storage *storage) {
     struct block *block = (struct block *)storage;
-    struct pool *pool = block->segment->pool;
+    struct pool *pool = block->segment ? block->segment->pool : ((struct charge *)block)->pool;
     pthread_mutex_lock(&pool->lock);
-    give_back(pool, block);
+    if (block->segment) {
+        give_back(pool, block);
+    } else {
+        set_charge(pool, storage, 0);
+        free(block);
+    }
     pthread_mutex_unlock(&pool->lock);
 }
 
@@ -201,12 +262,24 @@ static bool is_empty(const struct segment *segment) {
 
 static int64_t trim(struct pool *pool, uint64_t before, int64_t quota);
 
+// Under a limit on addresses, idle segments make way and a slab may have to do with less.
+static tensord_status grow_on_host(struct pool *pool, int64_t needed, int64_t wanted,
+                                   struct block **whole) {
+    if (spare_now(pool->promised).addresses - HEADROOM < wanted) trim(pool, UINT64_MAX, INT64_MAX);
+    int64_t room = spare_now(pool->promised).addresses - HEADROOM;
+    if (room < needed)
+        return FAIL(TENSORD_E_FULL,
+                    "asked for %s, but the daemon's limit on address space leaves only %s",
+                    BYTES(needed), BYTES(room > 0 ? room : 0));
+    return segment_new(pool, wanted < room ? wanted : room / HUGE_PAGE * HUGE_PAGE, whole);
+}
+
 // On a GPU the budget bounds whole segments, so idle ones make way and a slab may have to do with
 // less.
 static tensord_status grow(struct pool *pool, int64_t size, struct block **whole) {
     int64_t needed = round_up(size, pool->granularity);
     int64_t wanted = needed > slab_size(pool) ? needed : slab_size(pool);
-    if (!pool->device) return segment_new(pool, wanted, whole);
+    if (!pool->device) return grow_on_host(pool, needed, wanted, whole);
     int64_t limit = round_up(pool->usage.limit, pool->granularity);
     if (pool->mapped + wanted <= limit && !segment_new(pool, wanted, whole)) return TENSORD_OK;
     trim(pool, UINT64_MAX, INT64_MAX);
@@ -264,9 +337,18 @@ static int64_t lead_in(const struct block *block, int64_t size) {
     return -block_offset(block) & (alignment_of(size) - 1);
 }
 
-// Adds to `*fresh` the pages of the block that have no memory yet.
+// What new blocks lack: whole pages, and bytes in the holes of others.
+struct lack {
+    int64_t pages, holes;
+};
+
+static int64_t holes_under(const struct block *block, bool fills) {
+    int64_t start = block_offset(block);
+    return count_small_pages(block->segment, start, start + block->storage.size, true, fills);
+}
+
 static tensord_status take(struct pool *pool, int64_t size, bool may_wait, struct storage **taken,
-                           int64_t *fresh) {
+                           struct lack *lack) {
     struct block *block = find_free(pool, size);
     if (block && lead_in(block, size) + size > block->storage.size)
         block = find_free(pool, size + alignment_of(size));
@@ -274,12 +356,16 @@ static tensord_status take(struct pool *pool, int64_t size, bool may_wait, struc
     if (!block && pool->device && !may_wait) return STATUS_DEFER;
     if (!block) TRY(grow(pool, size, &block));
     TRY(carve(pool, &block, lead_in(block, size), size));
+    bool meets_holes = false;
     for (int64_t at = first_page(block); at < end_page(block); at++) {
         struct page *page = &block->segment->pages[at];
+        if (page->hole_count && !page->users) discard(pool, block->segment, at); // to be huge again
+        meets_holes |= page->hole_count > 0;
         if (!page->users++ && page->state == RESIDENT) pool->idle -= HUGE_PAGE;
         if (page->state == ABSENT) set_state(pool, page, PROMISED);
-        *fresh += page->state != RESIDENT;
+        lack->pages += page->state != RESIDENT;
     }
+    if (meets_holes) lack->holes += holes_under(block, false);
     pool->usage.used += size;
     pool->usage.blocks++;
     block->storage.refs = 1;
@@ -307,9 +393,7 @@ static int64_t trim(struct pool *pool, uint64_t before, int64_t quota) {
         for (int64_t at = 0; at < segment->size / HUGE_PAGE; at++) {
             struct page *page = &segment->pages[at];
             if (pool->device ? goes_whole : quota && is_due(page, before)) {
-                if (!pool->device) memfd_discard(segment->fd, at * HUGE_PAGE, HUGE_PAGE);
-                set_state(pool, page, ABSENT);
-                pool->idle -= HUGE_PAGE;
+                discard(pool, segment, at);
                 quota -= quota > 0;
             }
             unused &= page->state == ABSENT;
@@ -327,18 +411,72 @@ static int64_t trim(struct pool *pool, uint64_t before, int64_t quota) {
     return quota;
 }
 
-// Touching memory that is not there kills a process, so ask first. Idle memory makes way.
-static tensord_status check_available(struct pool *pool, int64_t asked) {
-    int64_t excess = pool->usage.resident + pool->promised - pool->usage.limit;
+// Gives back the whole small pages of a free block, and moves it to the end of its class.
+static void hollow_out(struct pool *pool, struct block *block) {
+    int64_t start = round_up(block_offset(block), host_page_size());
+    int64_t end = (block_offset(block) + block->storage.size) / host_page_size() * host_page_size();
+    if (count_small_pages(block->segment, start, end, false, true))
+        memfd_discard(block->segment->fd, start, end - start);
+    block->is_hollow = true;
+    if (!block->next_free) return;
+    struct block **last = &pool->last_free[size_class(block->storage.size)];
+    unlist_free(pool, block);
+    block->is_free = true;
+    block->prev_free = *last;
+    block->next_free = NULL;
+    *last = (*last)->next_free = block;
+}
+
+// Until at most `resident` bytes are, if that can be. The largest gaps go first.
+static void close_gaps(struct pool *pool, int64_t resident) {
+    for (int class = CLASSES - 1; class >= size_class(host_page_size()); class--)
+        while (pool->usage.resident > resident && pool->free[class] &&
+               !pool->free[class]->is_hollow)
+            hollow_out(pool, pool->free[class]);
+}
+
+// Touching memory that is not there kills a process, so ask first. Idle memory makes way, and then
+// the gaps between blocks. `more` is needed beside the pages that have been promised.
+static tensord_status check_available(struct pool *pool, int64_t asked, int64_t more) {
+    int64_t needed = pool->promised + more;
+    int64_t allowed = pool->usage.limit - pool->charged - needed;
+    int64_t excess = pool->usage.resident - allowed;
     if (excess > 0 && pool->idle) trim(pool, UINT64_MAX, (excess + HUGE_PAGE - 1) / HUGE_PAGE);
-    int64_t available = host_memory("").available - HEADROOM;
-    if (available < pool->promised && pool->idle) {
-        available += pool->idle;
+    int64_t slack = SLACK + pool->usage.limit / SLACK_SHARE;
+    if (pool->usage.resident - allowed > slack) close_gaps(pool, allowed + slack);
+    int64_t left = spare_now(needed).memory - HEADROOM;
+    if (left < 0) {
+        malloc_trim(0);
+        int64_t enough = pool->usage.resident + left - HUGE_PAGE;
         trim(pool, UINT64_MAX, INT64_MAX);
+        if (enough >= pool->usage.used - pool->charged - asked) close_gaps(pool, enough);
+        left = spare_now(needed).memory - HEADROOM;
     }
-    if (available >= pool->promised) return TENSORD_OK;
+    if (left >= 0) return TENSORD_OK;
+    spare_now(0); // nothing is promised after all
     return FAIL(TENSORD_E_FULL, "asked for %s, but the machine or its cgroup has only %s to spare",
-                BYTES(asked), BYTES(available > 0 ? available : 0));
+                BYTES(asked), BYTES(left + needed > 0 ? left + needed : 0));
+}
+
+static tensord_status check_budget(const struct pool *pool, int64_t asked) {
+    int64_t left = pool->usage.limit - pool->usage.used;
+    if (asked <= left) return TENSORD_OK;
+    return FAIL(TENSORD_E_FULL, "the store%s is full: asked for %s with %s free of %s",
+                pool->device ? "'s share of the GPU" : "", BYTES(asked), BYTES(left),
+                BYTES(pool->usage.limit));
+}
+
+// Only the pages at a block's two ends can have holes, as only they have other users.
+static tensord_status fill_holes(const struct block *block) {
+    int64_t start = block_offset(block);
+    int64_t end = start + block->storage.size;
+    for (int64_t at = start, next; at < end; at = next) {
+        next = round_up(at + 1, HUGE_PAGE) < end ? round_up(at + 1, HUGE_PAGE) : end;
+        if (block->segment->pages[at / HUGE_PAGE].hole_count)
+            TRY(memfd_fill(block->segment->fd, at, next - at));
+    }
+    holes_under(block, true);
+    return TENSORD_OK;
 }
 
 static int64_t rounded(int64_t size) { return round_up(size, alignment_of(size)); }
@@ -348,17 +486,17 @@ static tensord_status take_all(struct pool *pool, int count, const int64_t *size
     int64_t asked = 0;
     for (int at = 0; at < count; at++)
         if (__builtin_add_overflow(asked, rounded(sizes[at]), &asked)) asked = INT64_MAX;
-    int64_t left = pool->usage.limit - pool->usage.used;
-    if (asked > left)
-        return FAIL(TENSORD_E_FULL, "the store%s is full: asked for %s with %s free of %s",
-                    pool->device ? "'s share of the GPU" : "", BYTES(asked), BYTES(left),
-                    BYTES(pool->usage.limit));
+    TRY(check_budget(pool, asked));
     tensord_status status = TENSORD_OK;
+    struct lack lack = {0};
     int taken = 0;
     while (taken < count &&
-           !(status = take(pool, rounded(sizes[taken]), may_wait, &blocks[taken], fresh)))
+           !(status = take(pool, rounded(sizes[taken]), may_wait, &blocks[taken], &lack)))
         taken++;
-    if (!status && *fresh) status = check_available(pool, asked);
+    if (!status && (lack.pages || lack.holes)) status = check_available(pool, asked, lack.holes);
+    for (int at = 0; lack.holes && !status && at < count; at++)
+        status = fill_holes((struct block *)blocks[at]);
+    *fresh = lack.pages;
     if (!status) return TENSORD_OK;
     while (taken) give_back(pool, (struct block *)blocks[--taken]);
     trim(pool, 0, 1); // closes segments that were opened in vain
@@ -424,6 +562,23 @@ tensord_status pool_allocate(struct pool *pool, int count, const int64_t *sizes,
     return status;
 }
 
+tensord_status pool_charge(struct pool *pool, int64_t bytes, struct storage **charge) {
+    if (!*charge) {
+        struct charge *made = malloc(sizeof *made);
+        if (!made) return FAIL_NOMEM();
+        *made = (struct charge){{{1, .destroy = block_destroy}}, pool};
+        *charge = &made->block.storage;
+    }
+    int64_t more = bytes - (*charge)->size;
+    pthread_mutex_lock(&pool->lock);
+    tensord_status status = check_budget(pool, more);
+    if (!status && more > 0) status = check_available(pool, more, more);
+    if (!status) set_charge(pool, *charge, bytes);
+    pthread_mutex_unlock(&pool->lock);
+    if (!status && more > 0) spare_now(0); // the caller takes them from the heap
+    return status;
+}
+
 tensord_status pool_new(int64_t limit, struct pool **pool) {
     *pool = calloc(1, sizeof **pool);
     if (!*pool) return FAIL_NOMEM();
@@ -484,4 +639,10 @@ bool pool_trim(struct pool *pool) {
     bool more = trim(pool, pool->period - 1, PAGES_PER_TRIM) == 0;
     pthread_mutex_unlock(&pool->lock);
     return more;
+}
+
+void pool_shed(struct pool *pool) {
+    pthread_mutex_lock(&pool->lock);
+    trim(pool, UINT64_MAX, INT64_MAX);
+    pthread_mutex_unlock(&pool->lock);
 }

@@ -15,6 +15,7 @@ enum { MAX_JOBS = 1 << 23 };
 
 // Row numbers may always take this much, however small the store.
 #define MIN_SCRATCH (INT64_C(256) << 20)
+enum { LARGE_SCRATCH = 8 << 20, ROWS_PER_PAGE = 512 };
 
 struct output {
     struct output *next;
@@ -47,7 +48,10 @@ tensord_status plan_rows(struct plan *plan, int64_t count, int64_t **rows) {
                     "an index of %" PRId64 " rows takes %s; the store's budget is %s", count,
                     BYTES(bytes), BYTES(plan->budget));
     *rows = arena_take(&plan->arena, (size_t)count, sizeof **rows);
-    return *rows ? TENSORD_OK : FAIL_NOMEM();
+    if (!*rows) return FAIL_NOMEM();
+    // Until it is touched this memory looks available, and could be given to the result as well.
+    for (int64_t at = 0; bytes >= LARGE_SCRATCH && at < count; at += ROWS_PER_PAGE) (*rows)[at] = 0;
+    return TENSORD_OK;
 }
 
 static tensord_status add_block(struct plan *plan, int device, int *block) {

@@ -211,10 +211,10 @@ def test_a_save_elsewhere_does_not_stand_for_the_folders(service, tmp_path):
 
 
 def test_a_buffer_that_filled_the_budget_fits_it_again(service):
-    store = service.start("--memory", "8MiB")
+    store = service.start("--memory", "40MiB")
     rows = 400_000
     store.replay_buffer("buffer", rows).extend({"x": np.arange(rows)})
-    assert len(service.restart("--memory", "8MiB")["buffer"]) == rows
+    assert len(service.restart("--memory", "40MiB")["buffer"]) == rows
 
 
 def test_a_daemon_that_cannot_load_everything_does_not_start(service):

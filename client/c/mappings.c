@@ -18,8 +18,7 @@ void mapping_free(struct mapping *mapping) {
     free(mapping);
 }
 
-void mappings_trim(tensord_store *store) {
-    int spare = store->closed || store->failure ? 0 : IDLE_MAPPINGS;
+static void keep_idle(tensord_store *store, int spare) {
     for (struct mapping **link = &store->mappings; *link;) {
         struct mapping *mapping = *link;
         if (mapping->users || mapping->device || spare-- > 0) {
@@ -29,6 +28,10 @@ void mappings_trim(tensord_store *store) {
             mapping_free(mapping);
         }
     }
+}
+
+void mappings_trim(tensord_store *store) {
+    keep_idle(store, store->closed || store->failure ? 0 : IDLE_MAPPINGS);
 }
 
 // Moves it to the front, so that the idle ones that go are those unused for longest.
@@ -54,6 +57,16 @@ static tensord_status fetch_segment(tensord_store *store, uint64_t hold_id, int 
     return TENSORD_OK;
 }
 
+// Under a limit on addresses, idle mappings make way.
+static tensord_status map_host(tensord_store *store, int fd, struct mapping *mapping) {
+    tensord_status status = memfd_map(fd, mapping->size, &mapping->base);
+    if (status != TENSORD_E_FULL) return status;
+    pthread_mutex_lock(&store->lock);
+    keep_idle(store, 0);
+    pthread_mutex_unlock(&store->lock);
+    return memfd_map(fd, mapping->size, &mapping->base);
+}
+
 static tensord_status mapping_new(tensord_store *store, const struct grant *grant,
                                   struct mapping **mapping) {
     struct mapping made = {.segment = grant->segment, .size = grant->segment_size, .fd = -1};
@@ -61,7 +74,7 @@ static tensord_status mapping_new(tensord_store *store, const struct grant *gran
     TRY(fetch_segment(store, grant->id, &fd));
     void *paused = grant->on_gpu ? runtime_pause() : NULL; // a first use of the driver takes long
     tensord_status status =
-        grant->on_gpu ? gpu_find(&grant->gpu, &made.device) : memfd_map(fd, made.size, &made.base);
+        grant->on_gpu ? gpu_find(&grant->gpu, &made.device) : map_host(store, fd, &made);
     if (!status && grant->on_gpu) status = gpu_map(made.device, fd, made.size, &made.base);
     if (grant->on_gpu) runtime_resume(paused);
     close(fd);

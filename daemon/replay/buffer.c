@@ -16,6 +16,8 @@ static void replay_visit(struct service *service, leaf_visitor *visit, void *con
     for (int group = 0; table && group < table->packing.group_count; group++)
         for (int at = 0; at < table->groups[group].block_count; at++)
             visit(&(struct node){.storage = table->groups[group].blocks[at]}, context);
+    if (table && table->pool == table->host)
+        visit(&(struct node){.storage = table->charge}, context);
 }
 
 static void replay_destroy(struct service *service) {
@@ -217,6 +219,7 @@ static void release_allocation(struct task *task) {
 tensord_status replay_lay_out(const struct replay *replay, struct node *model,
                               struct table *table) {
     table->settings = replay->settings;
+    table->host = replay->server->pools[TENSORD_CPU];
     link_init(&table->pins);
     TRY(packing_begin(&table->packing, model));
     TRY(rules_apply(&replay->rules, replay->settings.n_step > 1, &table->packing));

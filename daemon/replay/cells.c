@@ -28,7 +28,17 @@ tensord_status array_resize(void *array, int64_t count, size_t size) {
     void *resized = reallocarray(*(void **)array, (size_t)count + 1, size ? size : 1);
     if (!resized) return FAIL_NOMEM();
     *(void **)array = resized;
-    host_prefer_huge_pages(resized, count * (int64_t)size);
+    return TENSORD_OK;
+}
+
+void array_occupy(void *array, int64_t first, int64_t count, size_t size) {
+    host_prefer_huge_pages(array, count * (int64_t)size);
+    host_make_resident((char *)array + first * (int64_t)size, (count - first) * (int64_t)size);
+}
+
+tensord_status array_grow(void *array, int64_t before, int64_t count, size_t size) {
+    TRY(array_resize(array, count, size));
+    array_occupy(*(void **)array, before, count, size);
     return TENSORD_OK;
 }
 
@@ -55,8 +65,8 @@ tensord_status cells_grow(struct cells *cells, struct storage *given, struct poo
         bytes > INT64_MAX / 2)
         return FAIL(TENSORD_E_FULL, "that is more than any store holds");
     TRY(array_resize(&cells->blocks, cells->block_count + 1, sizeof(struct storage *)));
-    TRY(array_resize(&cells->refs, count, sizeof *cells->refs));
-    TRY(array_resize(&cells->freed, count, sizeof *cells->freed));
+    TRY(array_grow(&cells->refs, cells->count, count, sizeof *cells->refs));
+    TRY(array_grow(&cells->freed, cells->count, count, sizeof *cells->freed));
     struct storage **block = &cells->blocks[cells->block_count];
     if ((*block = storage_ref(given))) memset(cells->refs, 0, (size_t)count * sizeof *cells->refs);
     else TRY(pool_allocate(pool, 1, &bytes, runner, block));

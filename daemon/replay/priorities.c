@@ -2,14 +2,14 @@
 
 #include <math.h>
 
-#include "shm/host.h"
-
 // A weight is kept within these, so that neither a sum nor a reciprocal overflows. The smallest
 // also gives rows with no priority at all an equal chance when there are no others.
 #define SMALLEST_WEIGHT 1e-290
 #define LARGEST_WEIGHT 1e290
 
 enum { UPDATED_AT_ONCE = 256 };
+// A number and its share of the levels above, rounded up.
+enum { PYRAMID_CELL_BYTES = 10 };
 
 static bool is_prioritized(const struct table *table) {
     return table->settings.sampler == TENSORD_SAMPLE_PRIORITIZED;
@@ -19,16 +19,30 @@ static bool has_priorities(const struct table *table) {
     return is_prioritized(table) || table->heap;
 }
 
+static int64_t lottery_cell_bytes(const struct table *table) {
+    return (1 + is_prioritized(table)) * (int64_t)PYRAMID_CELL_BYTES;
+}
+
+int64_t priorities_cell_bytes(const struct table *table) {
+    bool has_heap = table->settings.remover == TENSORD_REMOVE_LOWEST;
+    int64_t bytes = has_heap ? sizeof *table->heap : 0;
+    if (has_heap || is_prioritized(table)) bytes += PYRAMID_CELL_BYTES;
+    for (int at = 0; at < LOTTERIES; at++)
+        if (table->lotteries[at].length || (!at && is_prioritized(table)))
+            bytes += lottery_cell_bytes(table);
+    return bytes;
+}
+
 tensord_status priorities_open(struct table *table) {
     if (is_prioritized(table)) table->lotteries[0].length = 1;
     if (table->settings.remover != TENSORD_REMOVE_LOWEST) return TENSORD_OK;
-    return array_resize(&table->heap, table->settings.capacity, sizeof *table->heap);
+    return array_grow(&table->heap, 0, table->settings.capacity, sizeof *table->heap);
 }
 
 static tensord_status grow(struct pyramid *pyramid, int64_t count, bool sums) {
     TRY(pyramid_grow(pyramid, count, sums));
-    host_prefer_huge_pages(pyramid->levels[0],
-                           (char *)pyramid->levels[pyramid->top] - (char *)pyramid->levels[0]);
+    array_occupy(pyramid->levels[0], 0, pyramid->levels[pyramid->top] - pyramid->levels[0],
+                 sizeof(double));
     return TENSORD_OK;
 }
 
@@ -187,6 +201,16 @@ void lottery_fill(struct table *table, int number) {
     pyramid_rebuild(&lottery->rarest);
 }
 
+static tensord_status lottery_open(struct table *table, struct lottery *lottery, int64_t length) {
+    int64_t count = table->groups[0].count;
+    tensord_status status = table_charge(table, count * lottery_cell_bytes(table));
+    if (!status) status = lottery_fit(table, lottery, count);
+    if (status) lottery_clear(lottery);
+    else lottery->length = length;
+    table_charge(table, 0);
+    return status;
+}
+
 tensord_status lottery_for(struct table *table, int64_t length, struct lottery **lottery) {
     struct lottery *all = table->lotteries;
     int number = 0;
@@ -196,8 +220,7 @@ tensord_status lottery_for(struct table *table, int64_t length, struct lottery *
     if (number == LOTTERIES) {
         number = stalest;
         lottery_clear(&all[number]);
-        TRY(lottery_fit(table, &all[number], table->groups[0].count));
-        all[number].length = length;
+        TRY(lottery_open(table, &all[number], length));
         lottery_fill(table, number);
     }
     all[number].last_used = ++table->draws;

@@ -3,6 +3,8 @@
 
 #include "daemon/replay/table.h"
 
+// The private memory that all this takes for each cell.
+int64_t priorities_cell_bytes(const struct table *table);
 tensord_status priorities_open(struct table *table);
 // Makes room for this many cells.
 tensord_status priorities_fit(struct table *table, int64_t count);

@@ -4,24 +4,45 @@
 #include <string.h>
 
 #include "daemon/replay/priorities.h"
-#include "shm/host.h"
-
-// What the daemon's own memory takes for a row, at most, beside its frames and rewards.
-enum { BOOKKEEPING_BYTES = sizeof(struct row) + 56 };
 
 // What growing leaves free, or else a buffer that filled the store could not be sampled.
 enum { HEADROOM_SHARE = 8, MOST_HEADROOM = 256 << 20 };
 
+// The private memory for each cell of a group.
+static int64_t cell_bookkeeping(const struct table *table, int64_t group) {
+    const struct packing *packing = &table->packing;
+    int64_t bytes = sizeof *table->groups->refs + sizeof *table->groups->freed;
+    if (group) return bytes;
+    return bytes + (int64_t)sizeof *table->rows + priorities_cell_bytes(table) +
+           packing->frame_count * (int64_t)sizeof *table->frames +
+           packing->reward_count * (int64_t)sizeof *table->rewards;
+}
+
+static int64_t bookkeeping(const struct table *table) {
+    int64_t bytes = (table->settings.capacity + table->bucket_mask + 1) * (int64_t)sizeof(cell_id);
+    for (int group = 0; group < table->packing.group_count; group++) {
+        const struct cells *cells = &table->groups[group];
+        bytes +=
+            cell_bookkeeping(table, group) * (cells->count ? cells->count : cells->first_count);
+    }
+    return bytes;
+}
+
+tensord_status table_charge(struct table *table, int64_t more) {
+    return pool_charge(table->host, bookkeeping(table) + more, &table->charge);
+}
+
 static tensord_status fit_rows(struct table *table, int64_t count) {
     const struct packing *packing = &table->packing;
-    TRY(array_resize(&table->rows, count, sizeof *table->rows));
-    TRY(array_resize(&table->frames, count, (size_t)packing->frame_count * sizeof(cell_id)));
-    TRY(array_resize(&table->rewards, count, (size_t)packing->reward_count * sizeof(double)));
+    int64_t before = table->groups[0].count;
+    TRY(array_grow(&table->rows, before, count, sizeof *table->rows));
+    TRY(array_grow(&table->frames, before, count, (size_t)packing->frame_count * sizeof(cell_id)));
+    TRY(array_grow(&table->rewards, before, count, (size_t)packing->reward_count * sizeof(double)));
     return priorities_fit(table, count);
 }
 
-static tensord_status grow(struct table *table, int64_t group, struct storage *given,
-                           struct runner *runner) {
+static tensord_status add_block(struct table *table, int64_t group, struct storage *given,
+                                struct runner *runner) {
     struct cells *cells = &table->groups[group];
     if (!group) TRY(fit_rows(table, cells_grown(cells)));
     TRY(cells_grow(cells, given, table->pool, runner));
@@ -32,15 +53,29 @@ static tensord_status grow(struct table *table, int64_t group, struct storage *g
     return TENSORD_OK;
 }
 
-static tensord_status check_bookkeeping(const struct table *table) {
-    const struct packing *packing = &table->packing;
-    double bytes =
-        (double)table->settings.capacity *
-        (double)(BOOKKEEPING_BYTES + 4 * packing->frame_count + 8 * packing->reward_count);
-    int64_t available = host_memory("").available;
-    if (bytes <= (double)available) return TENSORD_OK;
-    return FAIL(TENSORD_E_FULL, "keeping track of them takes %s, and the machine has %s to spare",
-                BYTES(bytes < 0x1p62 ? (int64_t)bytes : INT64_MAX), BYTES(available));
+static tensord_status grow(struct table *table, int64_t group) {
+    TRY(table_charge(table, table->groups[group].more_count * cell_bookkeeping(table, group)));
+    tensord_status status = add_block(table, group, NULL, &transient_threads);
+    table_charge(table, 0);
+    return status;
+}
+
+// Asks for the cells too if they share the budget, so that a refusal comes before any work.
+static tensord_status charge_first(struct table *table, bool with_cells) {
+    double cell_bytes = 0;
+    for (int group = 0; with_cells && group < table->packing.group_count; group++)
+        cell_bytes += (double)table->groups[group].width * table->groups[group].first_count;
+    if (cell_bytes > 0x1p62) return FAIL(TENSORD_E_FULL, "that is more than any store holds");
+    tensord_status status = table_charge(table, (int64_t)cell_bytes);
+    if (status != TENSORD_E_FULL) return status ? status : table_charge(table, 0);
+    return FAIL(status, "%s; keeping track of the rows takes %s of that", error_message(),
+                BYTES(bookkeeping(table)));
+}
+
+static tensord_status zeroed_cells(cell_id **array, int64_t count) {
+    if (!(*array = calloc((size_t)count, sizeof **array))) return FAIL_NOMEM();
+    array_occupy(*array, 0, count, sizeof **array);
+    return TENSORD_OK;
 }
 
 tensord_status table_allocate(struct table *table, struct pool *pool, struct storage *const *blocks,
@@ -48,25 +83,24 @@ tensord_status table_allocate(struct table *table, struct pool *pool, struct sto
     const struct packing *packing = &table->packing;
     int64_t capacity = table->settings.capacity;
     table->pool = pool;
-    TRY(check_bookkeeping(table));
     while (table->bucket_mask < capacity - 1) table->bucket_mask = 2 * table->bucket_mask + 1;
     table->groups = calloc((size_t)packing->group_count, sizeof *table->groups);
-    table->live = calloc((size_t)capacity, sizeof(cell_id));
-    table->buckets = calloc((size_t)table->bucket_mask + 1, sizeof(cell_id));
-    if (!table->groups || !table->live || !table->buckets) return FAIL_NOMEM();
-    host_prefer_huge_pages(table->live, capacity * (int64_t)sizeof(cell_id));
-    host_prefer_huge_pages(table->buckets, table->bucket_mask * (int64_t)sizeof(cell_id));
-    TRY(priorities_open(table));
-    for (int group = packing->group_count - 1; group >= 0; group--) { // frames are the largest
+    if (!table->groups) return FAIL_NOMEM();
+    for (int group = 0; group < packing->group_count; group++) {
         cells_init(&table->groups[group], packing->widths[group],
                    capacity + (group ? 2 * packing->frame_count : 0));
         if (blocks) TRY(cells_fit_block(&table->groups[group], blocks[group]));
-        TRY(grow(table, group, blocks ? blocks[group] : NULL, runner));
     }
+    TRY(charge_first(table, !blocks && pool == table->host));
+    TRY(zeroed_cells(&table->live, capacity));
+    TRY(zeroed_cells(&table->buckets, table->bucket_mask + 1));
+    TRY(priorities_open(table));
+    for (int group = packing->group_count - 1; group >= 0; group--) // frames are the largest
+        TRY(add_block(table, group, blocks ? blocks[group] : NULL, runner));
     table->rows[0] = (struct row){-1};
     memset(table->frames, 0, (size_t)packing->frame_count * sizeof(cell_id));
     memset(table->rewards, 0, (size_t)packing->reward_count * sizeof(double));
-    return check_bookkeeping(table);
+    return TENSORD_OK;
 }
 
 void table_free(struct table *table) {
@@ -83,6 +117,7 @@ void table_free(struct table *table) {
     void *arrays[] = {table->groups,  table->rows, table->frames,
                       table->rewards, table->live, table->buckets};
     for (size_t at = 0; at < sizeof arrays / sizeof *arrays; at++) free(arrays[at]);
+    storage_unref(table->charge);
     free(table);
 }
 
@@ -109,7 +144,7 @@ tensord_status table_make_room(struct table *table, int64_t group, int64_t count
     if (cells_spare(cells) >= count) return TENSORD_OK;
     table_reap_pins(table);
     while (cells_spare(cells) < count && may_grow(table, cells))
-        if (grow(table, group, NULL, &transient_threads)) break;
+        if (grow(table, group)) break;
     for (; cells_spare(cells) < count && table->length; table->evicted_early++) {
         // Removing it would free nothing. On the host, the row can wait in its ring meanwhile.
         if (table->saves || (!table->memory.device && table->groups[0].refs[next_to_go(table)] > 1))
@@ -134,8 +169,7 @@ tensord_status table_claim_frames(struct table *table, int64_t environments) {
                         "the store has no room for the latest frames of %" PRId64
                         " more environments",
                         environments);
-        while (cells->count <= cells->claimed + packing->frame_count)
-            TRY(grow(table, group, NULL, &transient_threads));
+        while (cells->count <= cells->claimed + packing->frame_count) TRY(grow(table, group));
     }
     return TENSORD_OK;
 }

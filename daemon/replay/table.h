@@ -45,7 +45,8 @@ struct pin {
 struct table {
     tensord_replay_settings settings;
     struct packing packing;
-    struct pool *pool;
+    struct pool *pool, *host; // of the cells, and of the charge
+    struct storage *charge;   // for all the private arrays
     struct cells *groups;
     struct cell_memory memory; // its base is below every cell
     struct link pins;          // those with a token
@@ -73,12 +74,15 @@ struct table {
     double last_priority, last_weight;
 };
 
-// On any thread, once the settings and the packing are there. table_free must follow anyway.
-// `blocks` is NULL, or has the first block of each group with its cells as they were saved.
+// On any thread, once the settings, the packing and `host` are there. table_free must follow
+// anyway. `blocks` is NULL, or has the first block of each group with its cells as they were saved.
 tensord_status table_allocate(struct table *table, struct pool *pool, struct storage *const *blocks,
                               struct runner *runner);
 void table_free(struct table *table);
+// Of its cells.
 int64_t table_bytes(const struct table *table);
+// Charges the budget for the bookkeeping as it is, and for `more` bytes that are about to be taken.
+tensord_status table_charge(struct table *table, int64_t more);
 
 static inline cell_id *table_frames(const struct table *table, cell_id row) {
     return table->frames + (int64_t)row * table->packing.frame_count;
