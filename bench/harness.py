@@ -2,11 +2,13 @@
 
 import gc
 import multiprocessing
+import re
 import resource
 import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 ROUNDS = 9
@@ -33,23 +35,29 @@ class Row:
     stream_seconds: float = STREAM_ROUND_SECONDS  # of each round of streams
 
 
-def _cpu_of(pid: int) -> float:
+def cpu_of(pid: int) -> float:
     return time.clock_gettime((~pid << 3) | 2)  # the clock that clock_getcpuclockid gives on Linux
+
+
+def status_number(pid: int, field: str) -> int:
+    tasks = Path(f"/proc/{pid}/task").glob("*/status")
+    numbers = [int(re.findall(rf"\n{field}:\s*(\d+)", task.read_text())[0]) for task in tasks]
+    return numbers[0] if field == "VmRSS" else sum(numbers)
 
 
 def _workers_cpu() -> float:
     """Of this process's children, running or ended."""
-    running = sum(_cpu_of(child.pid) for child in multiprocessing.active_children())
+    running = sum(cpu_of(child.pid) for child in multiprocessing.active_children())
     ended = resource.getrusage(resource.RUSAGE_CHILDREN)
     return running + ended.ru_utime + ended.ru_stime
 
 
 def _time(call: Callable[[int], Any], numbers: range, daemon: int) -> tuple[float, float]:
-    cpu = time.process_time() + _cpu_of(daemon)
+    cpu = time.process_time() + cpu_of(daemon)
     start = time.perf_counter()
     for number in numbers:
         call(number)
-    return time.perf_counter() - start, time.process_time() + _cpu_of(daemon) - cpu
+    return time.perf_counter() - start, time.process_time() + cpu_of(daemon) - cpu
 
 
 def _mean(row: Row, call: Callable[[int], Any], numbers: range, daemon: int) -> Sequence[float]:

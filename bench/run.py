@@ -19,6 +19,7 @@ import tensordict
 import torch
 
 import core
+import crowds
 import files
 import loading
 import model
@@ -26,10 +27,12 @@ import readers
 import replay
 import replay_peers
 import tensord
-from harness import duration, measure, print_header
+from harness import duration, measure, print_header, status_number
 from workloads import SCHEMAS, Workload
 
 SUITES = {"core": core, "model": model, "loading": loading, "replay": replay, "files": files}
+# Each prints tables of its own, and returns how many targets were missed.
+REPORTS = {"crowds": crowds.measure}
 # TorchRL needs an older tensordict, so both have a folder of their own in the environment.
 TORCHRL = str(Path(sys.prefix, "torchrl"))
 
@@ -41,12 +44,6 @@ def describe_machine() -> None:
         f"Python {platform.python_version()}, numpy {np.__version__}, torch {torch.__version__}, "
         f"tensordict {tensordict.__version__}\n"
     )
-
-
-def status_number(pid: int, field: str) -> int:
-    tasks = Path(f"/proc/{pid}/task").glob("*/status")
-    numbers = [int(re.findall(rf"\n{field}:\s*(\d+)", task.read_text())[0]) for task in tasks]
-    return numbers[0] if field == "VmRSS" else sum(numbers)
 
 
 def idle_cost() -> None:
@@ -100,7 +97,8 @@ def main() -> None:
     words = arguments.words
     describe_machine()
     missed = 0
-    for suite in [name for name in SUITES if name in words] or SUITES:
+    reports = [name for name in REPORTS if name in words]
+    for suite in [name for name in SUITES if name in words] or ([] if reports else SUITES):
         print_header()
         for dataset in [name for name in SCHEMAS if name in words] or SUITES[suite].DATASETS:
             if dataset in SUITES[suite].DATASETS:
@@ -110,6 +108,7 @@ def main() -> None:
         missed += not replay.measure_bytes()
     if all(word in "loading eight readers" for word in words):
         missed += not readers.measure()
+    missed += sum(REPORTS[name]() for name in (reports if words else REPORTS))
     if not words:
         with tensord.launch() as store:
             subprocess.run([arguments.c_program, store.socket], check=True)

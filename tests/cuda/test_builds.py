@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from support import DAEMON, MIB, ROOT
+from test_chaos import chaos
 
 # Nothing may come from the make that runs the tests, least of all a sanitizer's flags.
 INHERITED = ("PYTHONPATH", "TENSORD_", "MAKE", "MFLAGS", "VENV", "CFLAGS", "BUILD")
@@ -37,6 +38,12 @@ def test_the_gpu_suite_on_the_standin(standin):
     paths = {"LD_LIBRARY_PATH": str(standin.parent), "PYTHONPATH": str(ROOT / "client/python")}
     output = run(sys.executable, "-m", "pytest", "tests/gpu", TENSORD_DAEMON=DAEMON, **paths)
     assert "The driver was the stand-in" in output
+
+
+@needs_toolkit
+def test_chaos_on_the_standin(standin):
+    output = chaos("--cuda", "--faults", 150, "--daemon-kills", 2, LD_LIBRARY_PATH=standin.parent)
+    assert "2 daemon kills" in output
 
 
 def bare_python(folder):

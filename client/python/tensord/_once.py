@@ -7,7 +7,7 @@ Value = TypeVar("Value")
 
 
 class once(Generic[Value]):
-    """Python 3.11's `cached_property` takes a lock, which a child may inherit in another's hands."""
+    """Python 3.11's `cached_property` takes a lock, which a child may inherit locked."""
 
     def __init__(self, compute: Callable[[Any], Value]) -> None:
         self._compute = compute
