@@ -5,18 +5,16 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "proto/ops.h"
-#include "shm/memfd.h"
+#include "proto/board.h"
 #include "shm/pool.h"
 
 tensord_status catalog_open(struct catalog *catalog) {
     *catalog = (struct catalog){.board_fd = -1};
     link_init(&catalog->claims);
     char *board = NULL;
-    TRY(memfd_new("tensord-board", BOARD_BYTES, &catalog->board_fd));
-    TRY(memfd_map(catalog->board_fd, BOARD_BYTES, &board));
+    tensord_status status = board_create(&catalog->board_fd, &board);
     catalog->board = (_Atomic uint64_t *)board;
-    return TENSORD_OK;
+    return status;
 }
 
 static void drop_record(void *record) { record_unref(record); }

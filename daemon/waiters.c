@@ -8,6 +8,8 @@ enum { MAX_WAITERS = 4096 }; // of one connection
 enum { RETRIES_PER_TURN = 64 };
 // A burst of changes has no longer gap than this, and is waited out for no longer.
 enum { GAP_NANOSECONDS = 60000, BURST_NANOSECONDS = 300000 };
+// Pausing a client that does not read stops only its new calls. Past this, those that wait fail.
+enum { MAX_UNREAD_BYTES = 4 * MAX_FRAME };
 
 static tensord_status enlist(struct request *request, struct waitlist *list,
                              const struct waiter *given) {
@@ -43,6 +45,12 @@ static void stop_waiting(struct waiter *waiter) {
     free(waiter);
 }
 
+static void refuse(struct waiter *waiter, tensord_status status, const char *reason) {
+    if (write_failure(&waiter->connection->channel.out, waiter->id, status, reason))
+        connection_dismiss(waiter->connection, TENSORD_E_NOMEM);
+    stop_waiting(waiter);
+}
+
 void waitlist_stir(struct server *server, struct waitlist *list) {
     list->due = list->latest = 0;
     if (link_is_alone(&list->waiters) || !link_is_alone(&list->stirred)) return;
@@ -64,6 +72,10 @@ void waitlist_stir_soon(struct server *server, struct waitlist *list) {
 static void retry(struct waitlist *list) {
     LIST_EACH(&list->waiters) {
         struct waiter *waiter = CONTAINER_OF(link, struct waiter, link);
+        if (buffer_length(&waiter->connection->channel.out) > MAX_UNREAD_BYTES) {
+            refuse(waiter, TENSORD_E_LIMIT, "too many earlier replies are unread");
+            continue;
+        }
         struct request request;
         reply_begin(&request, waiter->connection, waiter->id, timing_from_now(waiter->timing.op));
         tensord_status status = waiter->kind->attempt(&request, waiter);
@@ -98,10 +110,7 @@ void waiters_cancel(struct connection *connection, uint64_t id) {
     const char *reason = id ? "cancelled" : "the store has been closed";
     LIST_EACH(&connection->waiters) {
         struct waiter *waiter = CONTAINER_OF(link, struct waiter, own);
-        if (id && waiter->id != id) continue;
-        if (write_failure(&connection->channel.out, waiter->id, status, reason))
-            connection_dismiss(connection, TENSORD_E_NOMEM);
-        stop_waiting(waiter);
+        if (!id || waiter->id == id) refuse(waiter, status, reason);
     }
 }
 

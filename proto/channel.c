@@ -135,6 +135,19 @@ tensord_status channel_offer_lane(struct channel *channel) {
     return status;
 }
 
+// The only socket that is ever passed is one end of a pair of streams. With any other, such as the
+// sender's own connection, end of file might never come.
+static bool is_stray_socket(int fd) {
+    int type = 0;
+    if (getsockopt(fd, SOL_SOCKET, SO_TYPE, &type, &(socklen_t){sizeof type})) return false;
+    struct sockaddr_storage name;
+    socklen_t own = sizeof name;
+    socklen_t peer = sizeof name;
+    return type != SOCK_STREAM || getsockname(fd, (struct sockaddr *)&name, &own) ||
+           getpeername(fd, (struct sockaddr *)&name, &peer) || own != sizeof(sa_family_t) ||
+           peer != sizeof(sa_family_t);
+}
+
 // The peer sends one descriptor at a time. If none was free here, the kernel has dropped it.
 static tensord_status queue_fds(struct channel *channel, struct msghdr *message) {
     struct cmsghdr *header = CMSG_FIRSTHDR(message);
@@ -142,6 +155,10 @@ static tensord_status queue_fds(struct channel *channel, struct msghdr *message)
     int fds[sizeof(union fd_control) / sizeof(int)] = {-1};
     if (count) memcpy(fds, CMSG_DATA(header), count * sizeof(int));
     if (!count && !(message->msg_flags & MSG_CTRUNC)) return TENSORD_OK;
+    if (count == 1 && is_stray_socket(fds[0])) {
+        close(fds[0]);
+        return FAIL(TENSORD_E_PROTOCOL, "a socket was sent that is not one end of a pair");
+    }
     if (count <= 1 && channel->fd_count < MAX_QUEUED_FDS) {
         channel->fds[channel->fd_count++] = fds[0];
         return TENSORD_OK;
@@ -205,6 +222,9 @@ static tensord_status read_lane(struct channel *channel) {
     struct buffer *in = &channel->lane_in;
     if (!buffer_reserve(in, DOORBELL_READ)) return FAIL_NOMEM();
     in->end += ring_read(&channel->receiving, in->data + in->end, in->capacity - in->end);
+    // Or else the same bytes would be read round and round.
+    if (channel->receiving.peer - channel->receiving.own > RING_BYTES)
+        return FAIL(TENSORD_E_PROTOCOL, "the lane claims more bytes than it has room for");
     ring_if(channel, &channel->peer->wants_room);
     return TENSORD_OK;
 }

@@ -3,7 +3,7 @@
 #include <sys/mman.h>
 
 #include "client/c/blocks.h"
-#include "shm/memfd.h"
+#include "proto/board.h"
 
 // One for all values: it is held only briefly, and a fork must be able to take it.
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -93,7 +93,7 @@ tensord_status board_ensure(tensord_store *store) {
     TRY(call_new(store, OP_BOARD, 0, &call));
     TRY(call_run(&call));
     char *mapped = NULL;
-    TRY(memfd_map(call->fd, BOARD_BYTES, &mapped));
+    TRY(board_map(call->fd, &mapped));
     const _Atomic uint64_t *none = NULL;
     if (!atomic_compare_exchange_strong(&store->board, &none, (_Atomic uint64_t *)mapped))
         munmap(mapped, BOARD_BYTES);
