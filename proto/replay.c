@@ -91,6 +91,56 @@ tensord_status read_packing(struct reader *reader, struct block_names *names,
     return packing_finish(packing);
 }
 
+static bool is_array(const struct node *leaf, tensord_dtype dtype, int most_dims) {
+    return is_leaf(leaf) && leaf->dtype == dtype && leaf->ndim && leaf->ndim <= most_dims &&
+           leaf_is_contiguous(leaf);
+}
+
+static tensord_status check_blocks(const struct node *extras) {
+    const struct node *blocks = dict_find(extras, "blocks");
+    bool is_sound = blocks && blocks->kind == TENSORD_DICT && blocks->count;
+    for (int at = 0; is_sound && at < blocks->count; at++)
+        is_sound = is_array(blocks->children[at], TENSORD_UINT8, 1);
+    if (!is_sound) return FAIL(TENSORD_E_PROTOCOL, "malformed blocks");
+    return extras_expect(extras, "starts", blocks->count);
+}
+
+tensord_status read_extras(struct reader *reader, struct block_names *names, struct node **extras) {
+    static const struct known {
+        const char *name;
+        tensord_dtype dtype;
+        bool needs_blocks;
+    } known[] = {{"ids", TENSORD_INT64},
+                 {"previous", TENSORD_INT64},
+                 {"priorities", TENSORD_FLOAT64},
+                 {"rarities", TENSORD_FLOAT64},
+                 {"starts", TENSORD_INT64},
+                 {"picked", TENSORD_INT64, true},
+                 {"addresses", TENSORD_INT64, true}};
+    TRY(read_tree(reader, names, NULL, extras));
+    if ((*extras)->kind != TENSORD_DICT) return FAIL(TENSORD_E_PROTOCOL, "malformed extras");
+    bool needs_blocks = false;
+    for (int at = 0; at < (*extras)->count; at++) {
+        const char *name = branch_key(*extras, at);
+        const struct node *leaf = (*extras)->children[at];
+        const struct known *entry = known;
+        const struct known *end = known + sizeof known / sizeof *known;
+        while (entry < end && strcmp(entry->name, name) != 0) entry++;
+        if (entry == end) continue;
+        int most_dims = entry == known ? 2 : 1; // the ids of windows have two
+        if (!is_array(leaf, entry->dtype, most_dims) || leaf->device)
+            return FAIL(TENSORD_E_PROTOCOL, "malformed %s", name);
+        needs_blocks |= entry->needs_blocks;
+    }
+    return needs_blocks ? check_blocks(*extras) : TENSORD_OK;
+}
+
+tensord_status extras_expect(const struct node *extras, const char *name, int64_t count) {
+    const struct node *leaf = dict_find(extras, name);
+    if (leaf && (count < 0 || node_numel(leaf) == count)) return TENSORD_OK;
+    return FAIL(TENSORD_E_PROTOCOL, "a reply lacks %s", name);
+}
+
 static int64_t round_up(int64_t bytes, int64_t unit) { return (bytes + unit - 1) & -unit; }
 
 struct ring_geometry ring_geometry_of(const struct packing *packing, bool on_gpu) {

@@ -19,6 +19,12 @@ void write_packing(struct writer *writer, const struct packing *packing, struct 
 tensord_status read_packing(struct reader *reader, struct block_names *names,
                             struct packing *packing);
 
+// The tree of arrays that a reply has beside its rows. Each that a client knows is checked, so that
+// its elements can be read in sequence.
+tensord_status read_extras(struct reader *reader, struct block_names *names, struct node **extras);
+// Fails unless they have this one, with `count` elements or, for -1, with any number.
+tensord_status extras_expect(const struct node *extras, const char *name, int64_t count);
+
 static inline tensord_status priority_check(double priority) {
     if (priority >= 0 && priority <= 1e300) return TENSORD_OK;
     return FAIL(TENSORD_E_VALUE,

@@ -50,9 +50,15 @@ static tensord_status place_frames(struct packing *packing, int position) {
     if (field->depth > MAX_FRAMES - packing->frame_count)
         return FAIL(TENSORD_E_LIMIT, "a row may have at most %d frames", MAX_FRAMES);
     if (field->depth < 1 || field->group < 1 || field->group > MAX_FRAMES || !field->bytes ||
-        field->bytes > MAX_ELEMENTS / MAX_FRAMES)
+        field->bytes > MAX_ELEMENTS / MAX_FRAMES ||
+        field->bytes % (field->depth * dtype_size(field->model->dtype)))
         return FAIL(TENSORD_E_VALUE, "shape %s cannot be stored as frames",
                     SHAPE(field->model->ndim - 1, field->model->shape + 1));
+    for (int at = 0; at < packing->frame_count; at++)
+        if (frame_field(packing, at)->group == field->group &&
+            frame_bytes(frame_field(packing, at)) != frame_bytes(field))
+            return FAIL(TENSORD_E_MISMATCH,
+                        "leaves that share frames must have frames of one size");
     field->offset = packing->frame_count;
     for (int at = 0; at < field->depth; at++)
         packing->frame_fields[packing->frame_count++] = position;
@@ -72,6 +78,8 @@ tensord_status packing_finish(struct packing *packing) {
         packing->has_done |= (field->roles & ROLE_DONE) != 0;
         packing->has_terminated |= (field->roles & ROLE_TERMINATED) != 0;
         if (!(field->roles & ROLE_REWARD)) continue;
+        if (packing->reward || dtypes[field->model->dtype].family != FAMILY_FLOAT)
+            return FAIL(TENSORD_E_TYPE, "the reward must be one leaf of floats");
         packing->reward = field;
         packing->reward_count = field->bytes / dtype_size(field->model->dtype);
     }

@@ -56,8 +56,9 @@ static tensord_status adopt(struct call *call, struct grant *grant) {
     tensord_store *store = call->store;
     struct mapping *mapping = NULL;
     TRY(mapping_for(store, grant, &mapping));
-    if (grant->offset < 0 || grant->size <= 0 || grant->size > mapping->size - grant->offset)
-        return FAIL(TENSORD_E_PROTOCOL, "a block lies outside its segment");
+    if (grant->offset < 0 || grant->offset % LEAF_ALIGNMENT || grant->size <= 0 ||
+        grant->size > mapping->size - grant->offset)
+        return FAIL(TENSORD_E_PROTOCOL, "a block does not lie, aligned, in its segment");
     struct held_block *block = malloc(sizeof *block);
     if (!block) return FAIL_NOMEM();
     // Only these make blocks. Any other that they grant is held here already, or is never shown.

@@ -46,7 +46,8 @@ static tensord_status clone_leaves(struct node **leaves, const void *store) {
 
 static tensord_status read_cell_lists(struct call *call, struct reader *fields,
                                       struct node **extras, struct image *image) {
-    TRY(read_tree(fields, &call->blocks, NULL, extras));
+    TRY(read_extras(fields, &call->blocks, extras));
+    TRY(extras_expect(*extras, "addresses", -1));
     const struct node *leaf = dict_find(*extras, "addresses");
     int64_t *addresses = (int64_t *)leaf->data;
     struct cell_memory memory;

@@ -26,6 +26,7 @@ static tensord_status read_description(tensord_replay *replay, struct call *call
     struct reader fields = read_list(&call->value);
     tensord_replay_settings settings;
     TRY(read_settings(&fields, &settings));
+    if (settings.capacity < 1) return FAIL(TENSORD_E_PROTOCOL, "malformed settings");
     int device = TENSORD_CPU;
     if (!skip_nil(&fields)) {
         struct gpu_uuid uuid;
@@ -69,7 +70,9 @@ static tensord_status describe(tensord_replay *replay, struct node *rows, int nd
     else write_nil(&call->writer);
     write_bool(&call->writer, is_creating);
     TRY(service_wait(&call, "the buffer to be sized"));
-    return read_description(replay, call);
+    TRY(read_description(replay, call));
+    if (model && !replay->packing) return FAIL(TENSORD_E_PROTOCOL, "the buffer has not been sized");
+    return TENSORD_OK;
 }
 
 tensord_status replay_packing(tensord_replay *replay, struct node *rows, int ndim,

@@ -16,6 +16,7 @@ static tensord_status gather_on_gpu(tensord_replay *replay, struct node *given, 
     const struct packing *packing = replay->packing;
     const struct node *ids = dict_find(given, "ids");
     struct shape lead = shape_from(ids->ndim, ids->shape);
+    TRY(extras_expect(given, "picked", picked_words(packing, node_numel(ids), sums)));
     struct picked picked =
         picked_over(packing, node_numel(ids), sums, dict_find(given, "picked")->data);
     struct cell_memory memory;
@@ -69,12 +70,14 @@ static tensord_status read_sample(tensord_replay *replay, struct call *call,
                                   tensord_value **batch) {
     const struct packing *packing = NULL;
     TRY(replay_packing(replay, NULL, 0, &packing));
+    if (!packing) return FAIL(TENSORD_E_PROTOCOL, "a buffer without keys has given rows");
     struct reader fields = read_list(&call->value);
     *may_go_ahead = read_bool(&fields);
     AUTO_NODE struct node *given = NULL;
     AUTO_NODE struct node *tree = NULL;
     AUTO_NODE struct node *extras = NULL;
-    TRY(read_tree(&fields, &call->blocks, NULL, &given));
+    TRY(read_extras(&fields, &call->blocks, &given));
+    TRY(extras_expect(given, "ids", -1));
     TRY(replay->device ? gather_on_gpu(replay, given, read_bool(&fields), &tree)
                        : read_tree(&fields, &call->blocks, packing->model, &tree));
     TRY(keep_extras(given, options, &extras));

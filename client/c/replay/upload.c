@@ -33,7 +33,10 @@ static tensord_status reserve_cells(struct upload *upload) {
     write_uint(&call->writer, writer->lease->id);
     write_ints(&call->writer, (size_t)packing->group_count, counts);
     TRY(call_run(&call));
-    TRY(read_tree(&call->value, &call->blocks, NULL, &upload->extras));
+    TRY(read_extras(&call->value, &call->blocks, &upload->extras));
+    int64_t total = packing->group_count;
+    for (int group = 0; group < packing->group_count; group++) total += counts[group];
+    TRY(extras_expect(upload->extras, "addresses", total));
     const struct node *addresses = dict_find(upload->extras, "addresses");
     int64_t *next = (int64_t *)addresses->data;
     for (int group = 0; group < packing->group_count; next += 1 + counts[group++])
