@@ -171,3 +171,5 @@ tensord_status tensord_own_socket(char **path) {
     TRY(endpoint_default(own));
     return (*path = strdup(own)) ? TENSORD_OK : FAIL_NOMEM();
 }
+
+uint64_t tensord_store_instance(const tensord_store *store) { return store->instance; }

@@ -54,6 +54,10 @@ tensord_status loader_steps(const tensord_loader *loader, const tensord_position
         return FAIL(TENSORD_E_MISMATCH,
                     "the position is in an epoch of %" PRId64 " rows, and the source has %" PRId64,
                     position->length, length);
+    if (loader->sharing.pace) {
+        *steps = loader->sharing.pace - position->step;
+        return sharing_check_pace(&loader->sharing, length);
+    }
     int64_t left = must_carry(loader, position) ? 0 : length - position->rows;
     TRY(sharing_check(&loader->sharing, left));
     *steps = sharing_steps(&loader->sharing, left);
@@ -119,6 +123,7 @@ static tensord_status check_sharing(const struct sharing *sharing, int64_t rank)
                     sharing->world_size);
     if (sharing->batch_size < 1 || sharing->batch_size > MAX_ELEMENTS / sharing->world_size)
         return FAIL(TENSORD_E_VALUE, "batch_size cannot be %" PRId64, sharing->batch_size);
+    if (sharing->pace < 0) return FAIL(TENSORD_E_VALUE, "steps cannot be %" PRId64, sharing->pace);
     return TENSORD_OK;
 }
 
@@ -135,7 +140,7 @@ tensord_status tensord_loader_new(tensord_store *store, const char *name, tensor
                              name ? NULL : value_ref(value),
                              .sharing = {options->batch_size,
                                          options->world_size ? options->world_size : 1,
-                                         options->drop_last},
+                                         options->drop_last, options->steps},
                              .rank = options->rank,
                              .shuffles = options->shuffle,
                              .destination = {options->moves, options->pins, options->device},
@@ -165,7 +170,23 @@ tensord_position tensord_loader_tell(tensord_loader *loader) {
     return position;
 }
 
+// Shards differ in their rows, so only the step can be the same for all of them.
+static tensord_status find_paced(tensord_loader *loader, tensord_position *position) {
+    if (position->step < 0 || position->step > loader->sharing.pace)
+        return FAIL(TENSORD_E_VALUE, "an epoch of %" PRId64 " steps has no step %" PRId64,
+                    loader->sharing.pace, position->step);
+    TRY(source_length(loader, &position->length));
+    TRY(sharing_check_pace(&loader->sharing, position->length));
+    position->rows = sharing_paced(&loader->sharing, position->length, position->step);
+    return TENSORD_OK;
+}
+
 tensord_status tensord_loader_seek(tensord_loader *loader, const tensord_position *position) {
+    tensord_position paced = *position;
+    if (loader->sharing.pace) {
+        TRY(find_paced(loader, &paced));
+        position = &paced;
+    }
     if (position->epoch < 0 || position->epoch > MAX_ELEMENTS || position->step < 0 ||
         position->step > MAX_ELEMENTS || position->length < 0 ||
         position->rows > position->length || position->rows < -position->length)
@@ -193,4 +214,17 @@ tensord_status tensord_loader_set_epoch(tensord_loader *loader, int64_t epoch) {
     tensord_position start = {loader->position.seed, epoch};
     values_unlock();
     return is_there ? TENSORD_OK : tensord_loader_seek(loader, &start);
+}
+
+tensord_status tensord_shuffle(uint64_t seed, bool undoes, int64_t length, int64_t count,
+                               int64_t *numbers) {
+    if (length > MAX_ELEMENTS)
+        return FAIL(TENSORD_E_LIMIT, "%" PRId64 " rows are too many", length);
+    for (int64_t at = 0; at < count; at++)
+        if (numbers[at] < 0 || numbers[at] >= length)
+            return FAIL(TENSORD_E_INDEX, "there is no row %" PRId64 " among %" PRId64, numbers[at],
+                        length);
+    if (count > 0)
+        (undoes ? unshuffle_rows : shuffle_positions)(random_at(seed, 1), length, count, numbers);
+    return TENSORD_OK;
 }

@@ -19,14 +19,15 @@ struct pass {
 };
 
 static void advance(const struct pass *pass, tensord_position *position) {
-    position->rows += sharing_next(&pass->loader->sharing, position->length - position->rows);
+    position->rows +=
+        sharing_next(&pass->loader->sharing, position->length, position->rows, position->step);
     position->step++;
 }
 
 static tensord_status choose_rows(const struct pass *pass, const tensord_position *position,
                                   struct node **extras, struct node **ids) {
     const tensord_loader *loader = pass->loader;
-    int64_t rows = sharing_next(&loader->sharing, position->length - position->rows);
+    int64_t rows = sharing_next(&loader->sharing, position->length, position->rows, position->step);
     int64_t start = sharing_start(&loader->sharing, rows, loader->rank);
     int64_t count = sharing_start(&loader->sharing, rows, loader->rank + 1) - start;
     TRY(extras_add(extras, "ids", TENSORD_INT64, &(struct shape){1, {count}}, ids));
@@ -135,9 +136,9 @@ static void note_left(const struct pass *pass) {
     tensord_loader *loader = pass->loader;
     values_lock();
     int64_t taken = pass->position.step - loader->start.step;
+    bool has_peers = loader->sharing.world_size > 1 || loader->sharing.pace;
     if (pass->number && loader->current == pass->number && pass->stream.left)
-        loader->was_peek =
-            !taken || (taken == 1 && loader->sharing.world_size > 1 && !loader->follows_peek);
+        loader->was_peek = !taken || (taken == 1 && has_peers && !loader->follows_peek);
     values_unlock();
 }
 

@@ -73,6 +73,8 @@ void tensord_close(tensord_store *store);
 
 const char *tensord_store_socket(const tensord_store *store);
 int tensord_store_pid(const tensord_store *store);
+// A random number that tells this daemon from all others, on any machine.
+uint64_t tensord_store_instance(const tensord_store *store);
 // Whether connecting started the daemon.
 bool tensord_store_started(const tensord_store *store);
 
@@ -198,6 +200,8 @@ tensord_status tensord_own_socket(char **path);
 // A few bytes that let one other client of the same daemon open `value`, once and within ten
 // minutes, even if this process has exited. Pass them to free.
 tensord_status tensord_ticket(tensord_value *value, void **ticket, size_t *length);
+// The same, and what it opens is read-only.
+tensord_status tensord_ticket_readonly(tensord_value *value, void **ticket, size_t *length);
 tensord_status tensord_redeem(tensord_store *store, const void *ticket, size_t length,
                               tensord_value **value);
 
@@ -416,6 +420,8 @@ void tensord_stream_free(tensord_stream *stream);
 tensord_status tensord_extra(tensord_value *batch, const char *name, tensord_array *array);
 // Whether it came from a replay buffer.
 bool tensord_is_sample(const tensord_value *batch);
+// Says so of a batch that was put together from samples, and that no other thread is using.
+void tensord_mark_sample(tensord_value *batch);
 // Gives a batch that no other thread is using a copy of `array` as one of those.
 tensord_status tensord_set_extra(tensord_value *batch, const char *name,
                                  const tensord_array *array);
@@ -435,6 +441,9 @@ typedef struct tensord_loader_options {
     bool moves;                   // whether batches go to `device`, or stay where the source is
     bool pins;                    // through the context of `device`; a move is then to the host
     int device;
+    // For one shard among several: an epoch takes exactly this many steps, in smaller batches if
+    // need be, and a seek goes by the step alone. With 0 the rows decide.
+    int64_t steps;
 } tensord_loader_options;
 
 // The source is `name`, or if that is NULL `value`.
@@ -458,6 +467,12 @@ tensord_position tensord_loader_tell(tensord_loader *loader);
 tensord_status tensord_loader_seek(tensord_loader *loader, const tensord_position *position);
 // Has the next pass start that epoch, unless it is about to go on within it.
 tensord_status tensord_loader_set_epoch(tensord_loader *loader, int64_t epoch);
+
+// Replaces each number by its image under the permutation of 0 to `length - 1` that `seed` picks,
+// or under its inverse. It takes no memory, so each shard can work out where its own rows go in a
+// shuffle of all.
+tensord_status tensord_shuffle(uint64_t seed, bool undoes, int64_t length, int64_t count,
+                               int64_t *numbers);
 
 // Makes batches in the daemon's place, to transform them. Serial numbers grow, and one that is
 // passed over by `collect` is not wanted any more. Without `waits`, that may give NULL. With it,
@@ -564,6 +579,11 @@ typedef struct tensord_sample_options {
     const uint64_t *seed; // NULL to draw from the buffer's generator
     bool moves, pins;     // as for a loader
     int device;
+    // For combining the samples of several buffers, adds float64 extras from the moment of the
+    // draw. "odds" is the summed weight of all that could be drawn, and the least weight. With
+    // priorities, "rarities" is that least over each row's own, which gives its importance weight
+    // raised to beta.
+    bool tells_odds;
 } tensord_sample_options;
 
 tensord_status tensord_replay_sample(tensord_replay *replay, const tensord_sample_options *options,

@@ -22,7 +22,7 @@ static void write_places(struct writer *writer, const tensord_value *value, size
     for (size_t at = 0; at < depth; at++) write_string(writer, value->key[at]);
 }
 
-tensord_status tensord_ticket(tensord_value *value, void **ticket, size_t *length) {
+static tensord_status issue(tensord_value *value, bool readonly, void **ticket, size_t *length) {
     if (!value->store) return FAIL(TENSORD_E_VALUE, "only data that is in a store can be sent");
     AUTO_SNAPSHOT struct snapshot tree = {0};
     if (!value_is_service(value)) {
@@ -30,6 +30,12 @@ tensord_status tensord_ticket(tensord_value *value, void **ticket, size_t *lengt
         TRY(blocks_publish(value->store, tree.node));
     }
     AUTO_VALUE tensord_value *root = value_attached_root(value);
+    if (readonly && !value->readonly && !root && tree.node) { // the daemon flags a record's leaves
+        struct node *flagged = NULL;
+        TRY(tree_flagged(tree.node, TENSORD_READONLY, &flagged));
+        snapshot_free(&tree);
+        tree = (struct snapshot){.node = flagged};
+    }
     AUTO_CALL struct call *call = NULL;
     TRY(call_new(value->store, OP_TICKET, 2, &call));
     write_bool(&call->writer, root);
@@ -43,7 +49,7 @@ tensord_status tensord_ticket(tensord_value *value, void **ticket, size_t *lengt
     write_list(&writer, 4);
     write_uint(&writer, read_uint(&call->value));
     write_bool(&writer, root);
-    write_bool(&writer, value->readonly);
+    write_bool(&writer, readonly);
     values_lock();
     if (root) write_places(&writer, value, 0);
     else write_list(&writer, 0);
@@ -53,6 +59,14 @@ tensord_status tensord_ticket(tensord_value *value, void **ticket, size_t *lengt
     *length = frame.end;
     frame.data = NULL;
     return TENSORD_OK;
+}
+
+tensord_status tensord_ticket(tensord_value *value, void **ticket, size_t *length) {
+    return issue(value, value->readonly, ticket, length);
+}
+
+tensord_status tensord_ticket_readonly(tensord_value *value, void **ticket, size_t *length) {
+    return issue(value, true, ticket, length);
 }
 
 static tensord_status enter_member(tensord_value *value, int64_t member, tensord_value **inner) {

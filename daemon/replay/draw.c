@@ -1,6 +1,7 @@
 #include "daemon/replay/draw.h"
 
 #include <inttypes.h>
+#include <math.h>
 
 #include "shm/ring.h"
 #include "tensor/random.h"
@@ -132,11 +133,21 @@ static void choose(struct drawing *drawing, int64_t count, int64_t *rows) {
     }
 }
 
+// Rows with no priority at all do not count for the least, so with only those it is infinite.
+static void note_odds(struct drawing *drawing) {
+    const struct lottery *lottery = drawing->lottery;
+    drawing->summed_weight =
+        lottery ? pyramid_top(&lottery->weights) : (double)drawing->table->length;
+    double rarest = drawing->rarities && lottery ? pyramid_top(&lottery->rarest) : 1;
+    drawing->least_weight = rarest > 0 ? 1 / rarest : INFINITY;
+}
+
 // Where a row may come twice and has a most, each draw must know of the one before.
 void draw(struct drawing *drawing, int64_t *rows) {
     struct table *table = drawing->table;
     int64_t most = table->settings.max_samples;
     int64_t count = most && !draws_distinct(table) ? 1 : drawing->count;
+    note_odds(drawing);
     for (int64_t first = 0; first < drawing->count; first += count) {
         choose(drawing, count, rows);
         draw_record(drawing, first, count, rows);

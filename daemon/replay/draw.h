@@ -14,6 +14,8 @@ struct drawing {
     int64_t *ids;
     double *rarities;
     struct pin *pin; // has room for twice the rows
+    // Of all that could be drawn, as it was before the draw. Without priorities, each weighs 1.
+    double summed_weight, least_weight;
 };
 
 // Whether the table can give that many. The error says why not.

@@ -32,11 +32,13 @@ static tensord_status run_copy(struct task *task, int64_t allowance, struct runn
 static tensord_status finish_copy(struct task *task, struct request *request) {
     const struct copying *copying = task->work;
     if (!request) return TENSORD_OK;
-    write_list(&request->writer, 3);
+    write_list(&request->writer, 5);
     write_bool(&request->writer, copying->may_go_ahead);
     write_tree(&request->writer, copying->extras, &request->blocks);
     if (copying->batch) write_tree(&request->writer, copying->batch, &request->blocks);
     else write_bool(&request->writer, copying->sums);
+    write_double(&request->writer, copying->drawing.summed_weight);
+    write_double(&request->writer, copying->drawing.least_weight);
     return TENSORD_OK;
 }
 

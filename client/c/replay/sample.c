@@ -51,8 +51,8 @@ static tensord_status add_mask(const struct node *ids, struct node **extras) {
 // They are copied out, so that keeping a batch's ids keeps none of the store's memory.
 static tensord_status keep_extras(struct node *given, const tensord_sample_options *options,
                                   struct node **extras) {
-    static const char *const kept[] = {"ids", "priorities", "previous"};
-    for (size_t at = 0; at < sizeof kept / sizeof *kept; at++) {
+    static const char *const kept[] = {"ids", "priorities", "previous", "rarities"};
+    for (size_t at = 0; at < sizeof kept / sizeof *kept - !options->tells_odds; at++) {
         const struct node *leaf = dict_find(given, kept[at]);
         struct node *copy = NULL;
         if (!leaf) continue;
@@ -63,6 +63,13 @@ static tensord_status keep_extras(struct node *given, const tensord_sample_optio
     const struct node *rarities = dict_find(given, "rarities");
     if (rarities) TRY(add_weights(rarities, options->beta, extras));
     return options->pad ? add_mask(dict_find(given, "ids"), extras) : TENSORD_OK;
+}
+
+static tensord_status add_odds(struct reader *fields, struct node **extras) {
+    struct node *odds = NULL;
+    TRY(extras_add(extras, "odds", TENSORD_FLOAT64, &(struct shape){1, {2}}, &odds));
+    for (int at = 0; at < 2; at++) ((double *)odds->data)[at] = read_double(fields);
+    return read_check(fields, "sample");
 }
 
 static tensord_status read_sample(tensord_replay *replay, struct call *call,
@@ -81,6 +88,7 @@ static tensord_status read_sample(tensord_replay *replay, struct call *call,
     TRY(replay->device ? gather_on_gpu(replay, given, read_bool(&fields), &tree)
                        : read_tree(&fields, &call->blocks, packing->model, &tree));
     TRY(keep_extras(given, options, &extras));
+    if (options->tells_odds) TRY(add_odds(&fields, &extras));
     TRY(value_new(replay->store, node_take(&tree), batch));
     (*batch)->extras = node_take(&extras);
     (*batch)->is_sample = true;
@@ -88,6 +96,8 @@ static tensord_status read_sample(tensord_replay *replay, struct call *call,
 }
 
 bool tensord_is_sample(const tensord_value *batch) { return batch->is_sample; }
+
+void tensord_mark_sample(tensord_value *batch) { batch->is_sample = true; }
 
 static tensord_status check_beta(double beta) {
     if (beta >= 0 && beta < INFINITY) return TENSORD_OK;

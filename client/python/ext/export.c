@@ -180,6 +180,11 @@ static PyObject *get_shape(Leaf *self, void *unused) {
     return tuple_of(self->array.ndim, self->array.shape);
 }
 
+static PyObject *get_strides(Leaf *self, void *unused) {
+    (void)unused;
+    return tuple_of(self->array.ndim, self->array.strides);
+}
+
 static PyObject *get_dtype(Leaf *self, void *unused) {
     (void)unused;
     return text_of(tensord_dtype_name(self->array.dtype));
@@ -188,6 +193,7 @@ static PyObject *get_dtype(Leaf *self, void *unused) {
 static PyGetSetDef leaf_properties[] = {
     {"data_ptr", (getter)get_data_ptr, NULL, "The address of the first element."},
     {"shape", (getter)get_shape},
+    {"_strides", (getter)get_strides},
     {"dtype", (getter)get_dtype, NULL, "Its name."},
     {0},
 };

@@ -160,6 +160,8 @@ static PyGetSetDef properties[] = {
     {"priorities", (getter)get_extra, NULL, "Of rows read from a replay buffer.", "priorities"},
     {"previous", (getter)get_extra, NULL, "Likewise: the id of the step before, or -1.",
      "previous"},
+    {"_rarities", (getter)get_extra, NULL, NULL, "rarities"},
+    {"_odds", (getter)get_extra, NULL, NULL, "odds"},
     {"_framework", (getter)get_framework},
     {0},
 };

@@ -15,10 +15,10 @@ static PyObject *epochs_new(PyTypeObject *type, PyObject *arguments, PyObject *k
     PyObject *weights = NULL;
     int flags[4];
     tensord_loader_options options = {0};
-    if (!PyArg_ParseTuple(arguments, "O!OLppKLLOOppi", store_type, &store, &source,
+    if (!PyArg_ParseTuple(arguments, "O!OLppKLLOOppi|L", store_type, &store, &source,
                           &options.batch_size, &flags[0], &flags[1], &options.seed, &options.rank,
                           &options.world_size, &names, &weights, &flags[2], &flags[3],
-                          &options.device))
+                          &options.device, &options.steps))
         return NULL;
     options.shuffle = flags[0];
     options.drop_last = flags[1];
@@ -115,7 +115,21 @@ static PyObject *begin_method(Epochs *self, PyObject *arguments) {
                : NULL;
 }
 
+static PyObject *shuffle_method(PyObject *unused, PyObject *arguments) {
+    (void)unused;
+    unsigned long long seed = 0;
+    int undoes = 0;
+    long long length = 0;
+    Py_buffer numbers;
+    if (!PyArg_ParseTuple(arguments, "KpLw*", &seed, &undoes, &length, &numbers)) return NULL;
+    tensord_status status = tensord_shuffle(seed, undoes, length,
+                                            numbers.len / (Py_ssize_t)sizeof(int64_t), numbers.buf);
+    PyBuffer_Release(&numbers);
+    return none_if(status);
+}
+
 static PyMethodDef methods[] = {
+    {"shuffle", METHOD(shuffle_method), METH_VARARGS | METH_STATIC, NULL},
     {"steps", METHOD(steps_method), METH_NOARGS, NULL},
     {"tell", METHOD(tell_method), METH_NOARGS, NULL},
     {"seek", METHOD(seek_method), METH_VARARGS, NULL},

@@ -250,13 +250,20 @@ static PyObject *with_framework_method(Handle *self, PyObject *arguments) {
     return handle_result((struct home){self->home.store, (enum framework)framework}, status, same);
 }
 
-PyObject *ticket_of(tensord_value *value) {
+static PyObject *issued(__typeof__(tensord_ticket) *issue, tensord_value *value) {
     void *ticket = NULL;
     size_t length = 0;
-    if (!succeeded(tensord_ticket(value, &ticket, &length))) return NULL;
+    if (!succeeded(issue(value, &ticket, &length))) return NULL;
     PyObject *bytes = PyBytes_FromStringAndSize(ticket, (Py_ssize_t)length);
     free(ticket);
     return bytes;
+}
+
+PyObject *ticket_of(tensord_value *value) { return issued(tensord_ticket, value); }
+
+static PyObject *readonly_ticket_method(Handle *self, PyObject *unused) {
+    (void)unused;
+    return issued(tensord_ticket_readonly, self->value);
 }
 
 static PyObject *ticket_method(Handle *self, PyObject *unused) {
@@ -275,6 +282,22 @@ static PyObject *set_ids_method(Handle *self, PyObject *ids) {
     return parse_array(ids, &keeper, &array)
                ? none_if(tensord_set_extra(self->value, "ids", &array.array))
                : NULL;
+}
+
+// Takes a dict of extras by name.
+static PyObject *make_sample_method(Handle *self, PyObject *extras) {
+    PyObject *name = NULL;
+    PyObject *object = NULL;
+    for (Py_ssize_t at = 0; PyDict_Next(extras, &at, &name, &object);) {
+        AUTO_OBJECT Keeper keeper = NULL;
+        struct borrowed array;
+        const char *text = NULL;
+        if (!parse_name(name, &text) || !parse_array(object, &keeper, &array) ||
+            !succeeded(tensord_set_extra(self->value, text, &array.array)))
+            return NULL;
+    }
+    tensord_mark_sample(self->value);
+    Py_RETURN_NONE;
 }
 
 static PyObject *write_row_method(Handle *self, PyObject *arguments) {
@@ -339,6 +362,7 @@ PyMethodDef handle_methods[] = {
     ENTRY(clone, METH_NOARGS),
     ENTRY(contiguous, METH_NOARGS),
     ENTRY(ticket, METH_NOARGS),
+    ENTRY(readonly_ticket, METH_NOARGS),
     ENTRY(reshape, METH_O),
     ENTRY(view, METH_O),
     ENTRY(expand, METH_O),
@@ -371,6 +395,7 @@ PyMethodDef handle_methods[] = {
     ENTRY(with_framework, METH_VARARGS),
     ENTRY(is_sample, METH_NOARGS),
     ENTRY(set_ids, METH_O),
+    ENTRY(make_sample, METH_O),
     ENTRY(write_row, METH_VARARGS),
     {0},
 };

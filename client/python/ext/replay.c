@@ -84,12 +84,21 @@ static bool parse_sampling(PyObject *arguments, struct sampling *sampling) {
     return parse_seed(seed, &sampling->seed, &options->seed);
 }
 
-static PyObject *sample_method(Service *self, PyObject *arguments) {
+static PyObject *sampled(Service *self, PyObject *arguments, bool tells_odds) {
     struct sampling sampling;
     if (!parse_sampling(arguments, &sampling)) return NULL;
+    sampling.options.tells_odds = tells_odds;
     tensord_value *batch = NULL;
     tensord_status status = tensord_replay_sample(self->replay, &sampling.options, &batch);
     return handle_result(self->home, status, batch);
+}
+
+static PyObject *sample_method(Service *self, PyObject *arguments) {
+    return sampled(self, arguments, false);
+}
+
+static PyObject *sample_with_odds_method(Service *self, PyObject *arguments) {
+    return sampled(self, arguments, true);
 }
 
 static PyObject *batches_method(Service *self, PyObject *arguments) {
@@ -171,11 +180,17 @@ static PyObject *settings_method(Service *self, PyObject *unused) {
 
 #define ENTRY(name, flags) {"_" #name, METHOD(name##_method), flags, NULL}
 static PyMethodDef methods[] = {
-    ENTRY(sample, METH_VARARGS),     ENTRY(batches, METH_VARARGS),
-    ENTRY(prioritize, METH_VARARGS), ENTRY(take, METH_O),
-    ENTRY(rows, METH_VARARGS),       ENTRY(limit, METH_VARARGS),
-    ENTRY(empty, METH_NOARGS),       ENTRY(stats, METH_NOARGS),
-    ENTRY(settings, METH_NOARGS),    {0},
+    ENTRY(sample, METH_VARARGS),
+    ENTRY(batches, METH_VARARGS),
+    ENTRY(prioritize, METH_VARARGS),
+    ENTRY(take, METH_O),
+    ENTRY(rows, METH_VARARGS),
+    ENTRY(limit, METH_VARARGS),
+    ENTRY(empty, METH_NOARGS),
+    ENTRY(stats, METH_NOARGS),
+    ENTRY(settings, METH_NOARGS),
+    ENTRY(sample_with_odds, METH_VARARGS),
+    {0},
 };
 
 PyType_Spec replay_spec = {"tensord._native.Replay", sizeof(Service), 0, SERVICE_FLAGS,

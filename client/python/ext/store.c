@@ -230,6 +230,11 @@ static PyObject *get_pid(Store *self, void *unused) {
     return PyLong_FromLong(tensord_store_pid(self->store));
 }
 
+static PyObject *get_instance(Store *self, void *unused) {
+    (void)unused;
+    return PyLong_FromUnsignedLongLong(tensord_store_instance(self->store));
+}
+
 static PyObject *get_started(Store *self, void *unused) {
     (void)unused;
     return PyBool_FromLong(tensord_store_started(self->store));
@@ -259,6 +264,7 @@ static PyMethodDef methods[] = {
 static PyGetSetDef properties[] = {
     {"socket", (getter)get_socket, NULL, "The path that other processes pass to `connect`."},
     {"pid", (getter)get_pid, NULL, "The daemon's process id."},
+    {"_instance", (getter)get_instance},
     {"_started", (getter)get_started},
     {0},
 };

@@ -116,6 +116,7 @@ class Store(_native.Connection):
         *,
         timeout: float | None = None,
         multiprocessing_context: Any = None,
+        _steps: int = 0,
     ) -> Loader:
         """Epochs of private batches. Over all ranks, each row comes once and steps are equal."""
         numbers = {"batch_size": batch_size, "seed": seed, "rank": rank, "world_size": world_size}
@@ -126,8 +127,8 @@ class Store(_native.Connection):
         if world_size < 1:
             raise BadValue(f"world_size cannot be {world_size}")
         chosen = key_tuple(keys)
-        place = destination(device, pin_memory)
-        epochs = within(timeout, _native.Epochs, self, source, *sharing, chosen, weights, *place)
+        options = *sharing, chosen, weights, *destination(device, pin_memory), _steps
+        epochs = within(timeout, _native.Epochs, self, source, *options)
         order = "weighted" if weights is not None else "shuffled" if shuffle else "sequential"
         return Loader(
             epochs,
