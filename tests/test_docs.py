@@ -13,7 +13,11 @@ def examples(page):
     return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S))
 
 
-@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
+# tests/cluster runs those that need several nodes.
+ON_ONE_NODE = [page for page in PAGES if examples(page) and page.name != "cluster.md"]
+
+
+@pytest.mark.parametrize("page", ON_ONE_NODE, ids=lambda page: page.name)
 def test_examples_run(page, daemon, tmp_path, monkeypatch):
     monkeypatch.setenv("TENSORD_SOCKET", daemon.socket)
     script = tmp_path / "page.py"

@@ -39,13 +39,16 @@ def _leading(entry: Entry) -> set[Shape]:
     return {size for inner in entry.entries.values() for size in _leading(inner)}
 
 
-def _like(array: Array) -> Any:
+def placeholder(dtype: str, shape: Shape) -> Any:
     """An array of that dtype and shape, which takes no memory."""
     torch = sys.modules.get("torch")
-    if torch and array.dtype in STAND_INS:  # then there is no need for ml_dtypes
-        one = torch.empty((), dtype=getattr(torch, array.dtype), device="cpu")
-        return one.expand(array.shape)
-    return np.broadcast_to(np.zeros((), numpy_dtype(array.dtype)), array.shape)
+    if torch and dtype in STAND_INS:  # then there is no need for ml_dtypes
+        return torch.empty((), dtype=getattr(torch, dtype), device="cpu").expand(shape)
+    return np.broadcast_to(np.zeros((), numpy_dtype(dtype)), shape)
+
+
+def _like(array: Array) -> Any:
+    return placeholder(array.dtype, array.shape)
 
 
 def _zeros(store: "Store", group: Group, device: int, inherited: Shape | None) -> TensorDict:
@@ -67,7 +70,7 @@ def _zeros(store: "Store", group: Group, device: int, inherited: Shape | None) -
     return td
 
 
-class _Bits:
+class Bits:
     """Shows numpy a contiguous leaf of any dtype, and keeps it alive."""
 
     def __init__(self, leaf: Leaf) -> None:
@@ -82,10 +85,10 @@ class _Bits:
 
 def _fill_leaf(td: TensorDict, key: str, array: Array, device: int) -> Iterator[int]:
     if device == CPU:
-        yield from array.fill(np.asarray(_Bits(td.leaf(key))))
+        yield from array.fill(np.asarray(Bits(td.leaf(key))))
         return
     staged = td.store.zeros({key: _like(array)}, (), "cpu")
-    yield from array.fill(np.asarray(_Bits(staged.leaf(key))))
+    yield from array.fill(np.asarray(Bits(staged.leaf(key))))
     td.set_(key, staged.leaf(key))
 
 

@@ -1,0 +1,138 @@
+"""A dataset of which each node holds a part."""
+
+import operator
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Any
+
+from tensord._errors import BadKey, BadType, BadValue, Deserted
+from tensord._keys import Key
+from tensord._moving import check_schemas, schema_of
+from tensord._store import Store
+from tensord._tensordict import TensorDict
+from tensord._transform import Transform
+from tensord.distributed._exchange import exchange
+from tensord.distributed._loader import ShardedLoader
+from tensord.distributed._nodes import TIMEOUT, Nodes
+from tensord.distributed._placement import Placement
+
+
+class Shards:
+    """From `shard`. `local` is this node's part, and `lengths` has the rows of each node's."""
+
+    def __init__(
+        self, name: str, local: TensorDict, lengths: tuple[int, ...], nodes: Nodes
+    ) -> None:
+        self.name, self.local, self.lengths, self.node = name, local, lengths, nodes.node
+        self._nodes = nodes
+        self._current: Placement | None = Placement(lengths)
+        self._is_named = True
+
+    @property
+    def _placement(self) -> Placement:
+        if self._current is None:
+            raise Deserted(f"an exchange of {self.name!r} broke off and lost rows: shard it anew")
+        return self._current
+
+    def __len__(self) -> int:
+        """The rows on all nodes."""
+        return sum(self.lengths)
+
+    def loader(
+        self,
+        batch_size: int = 256,
+        shuffle: bool = False,
+        seed: int = 0,
+        drop_last: bool = False,
+        keys: Iterable[Key] | None = None,
+        transform: Transform | None = None,
+        num_workers: int = 0,
+        device: Any = None,
+        pin_memory: bool = False,
+        *,
+        timeout: float | None = None,
+        multiprocessing_context: Any = None,
+    ) -> ShardedLoader:
+        """Like `store.loader`. Over all ranks of all nodes, each row comes once, in equal steps."""
+        for option, number in {"batch_size": batch_size, "seed": seed}.items():
+            if not hasattr(number, "__index__"):
+                raise BadType(f"{option} must be an integer, not {number!r}")
+        return ShardedLoader(
+            self,
+            int(batch_size),
+            int(seed),
+            drop_last,
+            transform,
+            shuffle=shuffle,
+            keys=keys,
+            num_workers=num_workers,
+            device=device,
+            pin_memory=pin_memory,
+            timeout=timeout,
+            multiprocessing_context=multiprocessing_context,
+        )
+
+    def exchange(self, seed: int | None, *, chunk_bytes: int = 64 << 20) -> None:
+        """Shuffles the rows across all nodes, in place. Every rank calls this, between epochs.
+
+        Where each row lands depends on `seed` alone, and None puts all back as they were loaded.
+        """
+        nodes, old = self._nodes, self._placement
+        nodes.doing = f"exchanging the rows of {self.name!r}"
+        asked = nodes.gather((seed, chunk_bytes))
+        if len(set(asked)) > 1:
+            raise BadValue(f"every rank must give the same seed and chunk_bytes, not {asked}")
+        if seed is not None and not hasattr(seed, "__index__"):
+            raise BadType(f"seed must be an integer or None, not {seed!r}")
+        if not hasattr(chunk_bytes, "__index__") or chunk_bytes < 1:
+            raise BadValue(f"chunk_bytes must be an integer above 0, not {chunk_bytes!r}")
+        new = Placement(self.lengths, None if seed is None else operator.index(seed) % 2**64)
+        if new == old:
+            return
+        nodes.together(self._give_up_name)
+        self._current = None
+        exchange(nodes, self.local, old, new, chunk_bytes)
+        self._current = new
+
+    def _give_up_name(self) -> None:
+        """A later run must not take what it finds, perhaps half moved, for what `load` gives."""
+        if self._is_named:
+            with suppress(BadKey):
+                del self.local.store[self.name]
+        self._is_named = False
+
+    def __repr__(self) -> str:
+        return f"Shards({self.name!r}, lengths={self.lengths}, node={self.node})"
+
+
+def _as_rows(store: Store, data: Any) -> TensorDict:
+    is_here = isinstance(data, TensorDict) and data.store._instance == store._instance
+    rows: TensorDict = (data if is_here else store.tensordict(data)).contiguous()
+    if not rows.batch_size and not rows.auto_batch_size_(1).batch_size:
+        raise BadValue("a shard's leaves must share their first dimension, which is its rows")
+    if not len(rows):
+        raise BadValue("a shard must have at least one row")
+    return rows
+
+
+def shard(
+    store: Store,
+    name: str,
+    load: Callable[[int, int], Any],
+    tag: str | None = None,
+    *,
+    group: Any = None,
+    timeout: float = TIMEOUT,
+) -> Shards:
+    """Every rank calls this. On each node one runs `load(node, nodes)`, as in `get_or_create`."""
+    nodes = Nodes(store, group, timeout, f"loading {name!r}")
+    node, count = nodes.node, len(nodes.ranks)
+    label = f"shard {node} of {count}" + ("" if tag is None else f": {tag}")
+    local = nodes.patiently(
+        lambda: store.get_or_create(name, lambda: _as_rows(store, load(node, count)), label)
+    )
+    found = nodes.gather((len(local), schema_of(local)))
+    lengths, schemas = zip(*(found[leader] for leader in nodes.leaders), strict=True)
+    places = (f"on node {at}" for at in range(count))
+    check_schemas(f"the shards of {name!r}", dict(zip(places, schemas, strict=True)))
+    return Shards(name, local, lengths, nodes)
