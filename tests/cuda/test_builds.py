@@ -34,6 +34,7 @@ def standin():
 
 
 @needs_toolkit
+@pytest.mark.timeout(1200)  # a whole suite, perhaps under a sanitizer
 def test_the_gpu_suite_on_the_standin(standin):
     paths = {"LD_LIBRARY_PATH": str(standin.parent), "PYTHONPATH": str(ROOT / "client/python")}
     output = run(sys.executable, "-m", "pytest", "tests/gpu", TENSORD_DAEMON=DAEMON, **paths)

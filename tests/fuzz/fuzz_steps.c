@@ -218,7 +218,7 @@ static tensord_status make_positions(const struct node *tree, struct node_list *
 static void pick_list(const struct node *tree, struct step *step, int64_t *list) {
     bool follows_tree = pick(2);
     step->length = (size_t)(rarely() ? MAX_LIST - pick(8) : pick(4));
-    if (follows_tree) step->length = (size_t)(tree->ndim + pick(2));
+    if (follows_tree) step->length = (size_t)tree->ndim + (size_t)pick(2);
     for (size_t at = 0; at < step->length; at++) {
         int dim = tree->ndim - (int)(step->length - at);
         list[at] = follows_tree && dim >= 0 && pick(2) ? tree->shape[dim] : pick_number();
