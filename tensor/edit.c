@@ -174,16 +174,6 @@ tensord_status tree_delete(struct node **tree, tensord_key key) {
     return has_anywhere(*tree, key) ? discard(tree, key) : FAIL_NO_KEY(key);
 }
 
-tensord_status tree_exclude(struct node **tree, const tensord_key *keys, size_t count) {
-    AUTO_NODE struct node *rest = node_ref(*tree);
-    for (size_t at = 0; at < count; at++) {
-        TRY(check_key(keys[at]));
-        TRY(discard(&rest, keys[at]));
-    }
-    node_replace(tree, node_take(&rest));
-    return TENSORD_OK;
-}
-
 static bool keys_equal(tensord_key a, tensord_key b) {
     for (; *a && *b; a++, b++)
         if (strcmp(*a, *b) != 0) return false;

@@ -4,6 +4,8 @@
 #define XXH_INLINE_ALL
 #include <xxhash.h>
 
+enum { LEAST_SLOTS = 16 };
+
 struct keys *keys_ref(struct keys *keys) {
     if (keys) atomic_fetch_add_explicit(&keys->refs, 1, memory_order_relaxed);
     return keys;
@@ -54,6 +56,18 @@ static void index_entry(struct keys *keys, int position) {
     keys->slots[slot & slot_mask(keys)] = (uint32_t)position + 1;
 }
 
+// Those that follow it without a gap may have been pushed past its slot, so they are placed anew.
+static void unindex_entry(struct keys *keys, int position) {
+    uint32_t mask = slot_mask(keys);
+    uint32_t slot = keys->entries[position].hash;
+    while (keys->slots[slot & mask] != (uint32_t)position + 1) slot++;
+    keys->slots[slot & mask] = 0;
+    for (uint32_t moved; (moved = keys->slots[++slot & mask]);) {
+        keys->slots[slot & mask] = 0;
+        index_entry(keys, (int)moved - 1);
+    }
+}
+
 static void push(struct keys *keys, const char *key, uint32_t length, uint32_t hash) {
     keys->entries[keys->count] = (struct key_entry){keys->text_used, length, hash};
     memcpy(keys->text + keys->text_used, key, length);
@@ -65,7 +79,7 @@ static void push(struct keys *keys, const char *key, uint32_t length, uint32_t h
 // A copy, without the key at `skipped`, that has room for one more key of `length` bytes.
 static struct keys *rebuilt(const struct keys *old, int skipped, size_t length) {
     int count = keys_count(old);
-    int capacity = 8;
+    int capacity = LEAST_SLOTS / 2;
     while (capacity <= count) capacity *= 2;
     size_t text = 2 * length + 96;
     for (int at = 0; at < count; at++) text += 2 * ((size_t)old->entries[at].length + 1);
@@ -104,10 +118,13 @@ tensord_status keys_remove(struct keys **keys, int position) {
         *keys = table;
         return TENSORD_OK;
     }
+    unindex_entry(table, position);
     // The key's text stays until the table is next rebuilt.
     memmove(table->entries + position, table->entries + position + 1,
             (size_t)(--table->count - position) * sizeof *table->entries);
-    memset(table->slots, 0, 2 * (size_t)table->capacity * sizeof *table->slots);
-    for (int at = 0; at < table->count; at++) index_entry(table, at);
+    if (position == table->count) return TENSORD_OK;
+    uint32_t *end = table->slots + slot_mask(table) + 1;
+    for (uint32_t *line = table->slots; line < end; line += LEAST_SLOTS) // so that it is vectorised
+        for (int at = 0; at < LEAST_SLOTS; at++) line[at] -= (int)line[at] > position;
     return TENSORD_OK;
 }

@@ -4,31 +4,98 @@
 
 #include "tensor/edit.h"
 
-struct keeping {
+struct key_list {
     const tensord_key *keys;
     size_t count;
 };
 
+struct mention {
+    int position; // of the entry that the key starts with
+    size_t number;
+};
+
+static int by_entry(const void *a, const void *b) {
+    const struct mention *first = a;
+    const struct mention *second = b;
+    if (first->position != second->position) return first->position - second->position;
+    return first->number < second->number ? -1 : 1;
+}
+
+static int position_of(const struct node *dict, tensord_key key) {
+    return keys_find(dict->keys, *key, strlen(*key));
+}
+
+// Edits each branch of `*dict` once, with the rests of all the keys that lead into it, unless a key
+// names it whole.
+static tensord_status edit_below(struct node **dict, struct key_list list, tree_edit *edit) {
+    bool leads_below = false;
+    for (size_t at = 0; at < list.count; at++) leads_below |= list.keys[at][1] != NULL;
+    if (!leads_below) return TENSORD_OK;
+    AUTO_FREE struct mention *mentions = malloc(list.count * sizeof *mentions);
+    AUTO_FREE tensord_key *rests = malloc(list.count * sizeof *rests);
+    if (!mentions || !rests) return FAIL_NOMEM();
+    for (size_t at = 0; at < list.count; at++)
+        mentions[at] = (struct mention){position_of(*dict, list.keys[at]), at};
+    qsort(mentions, list.count, sizeof *mentions, by_entry);
+    for (size_t first = 0, end = 0; first < list.count; first = end) {
+        int position = mentions[first].position;
+        bool stays = position < 0 || is_leaf((*dict)->children[position]);
+        for (; end < list.count && mentions[end].position == position; end++) {
+            rests[end] = list.keys[mentions[end].number] + 1;
+            stays |= !*rests[end];
+        }
+        if (stays) continue;
+        AUTO_NODE struct node *entry = node_ref((*dict)->children[position]);
+        TRY(edit(&entry, &(struct key_list){rests + first, end - first}));
+        TRY(dict_put(dict, *list.keys[mentions[first].number], entry));
+    }
+    return TENSORD_OK;
+}
+
+static tensord_status emptied(const struct node *dict, struct node **empty) {
+    TRY(dict_new(dict->ndim, dict->shape, NULL, empty));
+    (*empty)->identity = dict->identity;
+    return TENSORD_OK;
+}
+
 // Keeps what the keys name. They may be gone from some members of a lazy stack.
 static tensord_status keep(struct node **tree, const void *context) {
-    const struct keeping *keeping = context;
-    if (is_lazy(*tree)) return edit_members(tree, keep, keeping);
+    const struct key_list *list = context;
+    if (is_lazy(*tree)) return edit_members(tree, keep, list);
     AUTO_NODE struct node *kept = NULL;
-    TRY(dict_new((*tree)->ndim, (*tree)->shape, NULL, &kept));
-    kept->identity = (*tree)->identity;
-    for (size_t at = 0; at < keeping->count; at++) {
-        tensord_key key = keeping->keys[at];
+    TRY(emptied(*tree, &kept));
+    for (size_t at = 0; at < list->count; at++) {
+        tensord_key key = list->keys[at];
         struct node *found = dict_find(*tree, *key);
-        if (!found || (key[1] && is_leaf(found))) continue;
-        AUTO_NODE struct node *entry = node_ref(found);
-        if (key[1]) TRY(keep(&entry, &(struct keeping){(tensord_key[]){key + 1}, 1}));
-        AUTO_NODE struct node *earlier = dict_find(kept, *key);
-        if (earlier) node_ref(earlier);
-        if (earlier && key[1]) TRY(tree_merge(&earlier, entry, false));
-        TRY(dict_put(&kept, *key, earlier && key[1] ? earlier : entry));
+        if (found && !(key[1] && is_leaf(found))) TRY(dict_put(&kept, *key, found));
     }
+    TRY(edit_below(&kept, *list, keep));
     node_replace(tree, node_take(&kept));
     return TENSORD_OK;
+}
+
+static tensord_status drop(struct node **tree, const void *context) {
+    const struct key_list *list = context;
+    if (is_lazy(*tree)) return edit_members(tree, drop, list);
+    AUTO_FREE bool *goes = calloc((size_t)(*tree)->count + 1, sizeof *goes);
+    if (!goes) return FAIL_NOMEM();
+    bool any_goes = false;
+    for (size_t at = 0; at < list->count; at++) {
+        int position = list->keys[at][1] ? -1 : position_of(*tree, list->keys[at]);
+        if (position >= 0) any_goes = goes[position] = true;
+    }
+    AUTO_NODE struct node *rest = any_goes ? NULL : node_ref(*tree);
+    if (any_goes) TRY(emptied(*tree, &rest));
+    for (int at = 0; any_goes && at < (*tree)->count; at++)
+        if (!goes[at]) TRY(dict_put(&rest, branch_key(*tree, at), (*tree)->children[at]));
+    TRY(edit_below(&rest, *list, drop));
+    node_replace(tree, node_take(&rest));
+    return TENSORD_OK;
+}
+
+tensord_status tree_exclude(struct node **tree, const tensord_key *keys, size_t count) {
+    for (size_t at = 0; at < count; at++) TRY(check_key(keys[at]));
+    return drop(tree, &(struct key_list){keys, count});
 }
 
 tensord_status tree_keep(struct node **tree, const tensord_key *keys, size_t count, bool strict) {
@@ -36,7 +103,7 @@ tensord_status tree_keep(struct node **tree, const tensord_key *keys, size_t cou
         TRY(check_key(keys[at]));
         if (strict && !tree_peek(*tree, keys[at])) return FAIL_NO_KEY(keys[at]);
     }
-    return keep(tree, &(struct keeping){keys, count});
+    return keep(tree, &(struct key_list){keys, count});
 }
 
 struct flattening {

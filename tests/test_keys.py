@@ -1,5 +1,7 @@
 """Getting, setting and regrouping keys, on unnamed and on attached handles."""
 
+import random
+
 import numpy as np
 import pytest
 
@@ -145,6 +147,29 @@ def test_a_replaced_entry_keeps_its_own_data(td, derive):
     td["n"].zero_()["new"] = np.ones(3)
     assert old["b"].tolist() == [0, 1, 2]
     assert "new" not in old
+
+
+def test_many_keys_are_selected_excluded_and_deleted_as_in_a_dict(store):
+    rng = random.Random(0)
+    keys = [(f"{a}", f"{b}", f"{c}") for a in range(4) for b in range(4) for c in range(20)]
+    td = store.tensordict({key: number for number, key in enumerate(keys)})
+
+    def contents(td):
+        return {key: int(leaf) for key, leaf in td.items(True, True)}
+
+    whole = contents(td)
+    for _ in range(50):
+        named = [key[: rng.choice([1, 2, 2] + [3] * 40)] for key in rng.choices(keys, k=30)]
+        inside = {key for key in keys if any(key[: len(name)] == name for name in named)}
+        assert contents(td.select(*named)) == {key: whole[key] for key in inside}
+        rest = [(key, number) for key, number in whole.items() if key not in inside]
+        assert list(contents(td.exclude(*named)).items()) == rest
+    flat, model = td.flatten_keys(), contents(td.flatten_keys())
+    for key in rng.sample(list(model), len(model)):
+        del flat[key], model[key]
+        assert list(flat.keys()) == list(model)
+        assert key not in flat
+        assert all(flat.get(other) == number for other, number in model.items())
 
 
 def test_a_loop_runs_over_the_first_batch_dimension(td):

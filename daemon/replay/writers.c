@@ -37,6 +37,8 @@ struct row_writer {
     struct ring_geometry geometry;
     uint64_t read, written; // `written` as last seen
     int64_t slot;           // of the entry at `read`
+    int64_t next_time;      // of that entry, during a drain
+    struct row_writer *later[2];
     bool is_closed, is_broken;
     int64_t environment_count;
     struct environment *environments;
@@ -196,23 +198,27 @@ static int64_t time_at(const struct row_writer *writer, int64_t slot) {
     return time;
 }
 
-// The writer whose next entry is the earliest, and the time up to which it stays that.
-static struct row_writer *earliest(struct replay *replay, int64_t *until) {
-    struct row_writer *found = NULL;
-    int64_t found_time = *until = INT64_MAX;
-    LIST_EACH(&replay->writers) {
-        struct row_writer *writer = CONTAINER_OF(link, struct row_writer, link);
-        if (writer->read == writer->written) continue;
-        int64_t time = time_at(writer, writer->slot);
-        if (!found || time < found_time) {
-            *until = found_time;
-            found = writer;
-            found_time = time;
-        } else if (time < *until) {
-            *until = time;
-        }
+// The writers that have entries form a skew heap, by the time of the next one.
+static struct row_writer *merged(struct row_writer *a, struct row_writer *b) {
+    struct row_writer *top = NULL;
+    struct row_writer **slot = &top;
+    while (a && b) {
+        struct row_writer *first = b->next_time < a->next_time ? b : a;
+        b = first == a ? b : a;
+        a = first->later[1];
+        first->later[1] = first->later[0];
+        *slot = first;
+        slot = &first->later[0];
     }
-    return found;
+    *slot = a ? a : b;
+    return top;
+}
+
+static struct row_writer *with_writer(struct row_writer *heap, struct row_writer *writer) {
+    if (writer->read == writer->written) return heap;
+    writer->next_time = time_at(writer, writer->slot);
+    writer->later[0] = writer->later[1] = NULL;
+    return merged(heap, writer);
 }
 
 static void stop_reading(struct row_writer *writer) {
@@ -257,16 +263,21 @@ static bool look_at_rings(struct replay *replay) {
 void writers_drain(struct replay *replay) {
     if (!look_at_rings(replay)) return;
     tensord_status status = TENSORD_OK;
-    int64_t until = 0;
     bool has_taken = false;
-    for (struct row_writer *writer;
-         status != TENSORD_E_FULL && (writer = earliest(replay, &until));) {
+    struct row_writer *heap = NULL;
+    LIST_EACH(&replay->writers)
+        heap = with_writer(heap, CONTAINER_OF(link, struct row_writer, link));
+    while (heap && status != TENSORD_E_FULL) {
+        struct row_writer *writer = heap;
+        heap = merged(writer->later[0], writer->later[1]);
+        int64_t until = heap ? heap->next_time : INT64_MAX;
         int64_t most = writer->geometry.capacity / 4; // before the client hears of the room
         do has_taken |= !(status = take_entry(writer));
         while (--most > 0 && !status && writer->read != writer->written &&
                time_at(writer, writer->slot) <= until);
         writer->ring->positions.read = writer->read;
         if (status == TENSORD_E_PROTOCOL) stop_reading(writer);
+        heap = with_writer(heap, writer);
         if (writer->is_closed && writer->read == writer->written) writer_free(writer);
     }
     if (has_taken) replay_stir(replay);
