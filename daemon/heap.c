@@ -13,6 +13,9 @@
 enum { FASTEST_GROWTH = 4 };
 // Other processes take and free memory too.
 enum { LONGEST_TRUST_NANOSECONDS = 1000000000 };
+// A heap this large gives back what it has freed. That takes a while, so it waits for a rest.
+#define LARGE_HEAP (INT64_C(64) << 20)
+enum { REST_MS = 2000 };
 
 // Results mostly take the place of earlier ones, so they are refused only if they pile up.
 static bool is_refused(enum op op, enum shortage shortage) {
@@ -38,6 +41,7 @@ static int64_t look(struct heap *heap) {
     int64_t trust = (STEP + (spare.heap > RESERVE ? spare.heap - RESERVE : 0)) / FASTEST_GROWTH;
     if (trust > LONGEST_TRUST_NANOSECONDS) trust = LONGEST_TRUST_NANOSECONDS;
     heap->next_look = host_now() + trust;
+    heap->is_large = spare.heap_taken > LARGE_HEAP;
     if (heap->shortage == PLENTY) heap->taken_when_short = spare.heap_taken;
     if (spare.heap >= RESERVE) heap->shortage = PLENTY;
     else if (spare.heap_taken > heap->taken_when_short + STEP) heap->shortage = SHORT_AND_GROWING;
@@ -51,7 +55,13 @@ static void look_if_due(uv_check_t *waking) {
     if (host_now() >= heap->next_look) look(heap);
 }
 
+static void trim(uv_timer_t *resting) {
+    (void)resting;
+    malloc_trim(0);
+}
+
 void heap_watch(struct server *server) {
+    uv_timer_init(&server->loop, &server->heap.resting);
     uv_check_init(&server->loop, &server->heap.waking);
     uv_check_start(&server->heap.waking, look_if_due);
 }
@@ -68,6 +78,7 @@ tensord_status heap_refuse(struct server *server) {
 tensord_status heap_admit(struct server *server, struct timing call) {
     struct heap *heap = &server->heap;
     if (call.began >= heap->next_look) look(heap);
+    if (heap->is_large) uv_timer_start(&heap->resting, trim, REST_MS, 0);
     if (!heap->shortage || !is_refused(call.op, heap->shortage)) return TENSORD_OK;
     tensord_status refusal = heap_refuse(server);
     return is_refused(call.op, heap->shortage) ? refusal : TENSORD_OK;

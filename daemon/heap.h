@@ -11,6 +11,8 @@ struct server;
 
 struct heap {
     uv_check_t waking;
+    uv_timer_t resting; // since the last request
+    bool is_large;
     int64_t next_look; // the heap cannot have run short before this time
     enum shortage { PLENTY, SHORT, SHORT_AND_GROWING } shortage;
     int64_t taken_when_short;

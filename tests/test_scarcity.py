@@ -2,6 +2,7 @@
 
 import os
 import re
+import time
 from contextlib import ExitStack, contextmanager
 
 import numpy as np
@@ -105,6 +106,24 @@ def test_results_cannot_pile_up_in_a_heap_that_has_been_large_before(folder):
         store.put("data", {"x": np.ones(ROOM // 2, np.uint8)})
         with pytest.raises(tensord.StoreFull, match="out of heap memory"):
             pile_up_results(store, [])
+
+
+def test_a_large_heap_shrinks_when_its_names_have_gone(store):
+    before = status_bytes(store.pid, "RssAnon")
+    for number in range(2500):
+        store.put(f"new{number}", KEYS)
+    assert status_bytes(store.pid, "RssAnon") > before + 64 * MIB
+    time.sleep(1)  # the daemon looks at its heap once a second
+    for number in range(2499):  # the last keeps the heap from simply getting shorter
+        del store[f"new{number}"]
+    wait_until(lambda: status_bytes(store.pid, "RssAnon") < before + 16 * MIB)
+
+
+def test_a_repeated_part_of_a_stack_is_kept_once(store):
+    part = store.tensordict({str(number): np.ones(0) for number in range(1000)})
+    before = status_bytes(store.pid, "VmHWM")
+    assert tensord.stack([part] * 1000)["999"].shape == (1000, 0)
+    assert status_bytes(store.pid, "VmHWM") < before + 16 * MIB
 
 
 def gather_from_a_large_index(store):

@@ -262,6 +262,9 @@ static tensord_status join(enum step_kind kind, tensord_value *const *parts, siz
     int64_t spelled = 0;
     for (size_t at = 0; at < count && store; at++) {
         struct snapshot *source = &sources.items[at];
+        // A part that is repeated must not cost the daemon a tree each time.
+        if (at && !source->kept && source[-1].kept && source[-1].node == source->node)
+            source->kept = hold_ref(source[-1].kept);
         if (parts[at]->store == store) TRY(value_keep(parts[at], source));
         if (!source->kept && !on_gpu(source->node) &&
             (spelled += node_weight(source->node).entries) > MAX_SPELLED_ENTRIES)
