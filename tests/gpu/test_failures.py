@@ -156,6 +156,16 @@ def test_past_the_budget():
         assert gpu["resident_bytes"] <= gpu["limit_bytes"] == 64 * MIB
 
 
+def test_the_whole_budget_and_one_byte_more():
+    with tensord.launch(memory="256MiB", gpu_memory="64MiB") as store:
+        with pytest.raises(tensord.StoreFull, match=r"64\.0 MiB free of 64\.0 MiB"):
+            store.zeros({"x": np.uint8(0)}, [64 * MIB + 1], device=GPU)
+        whole = store.zeros({"x": np.uint8(0)}, [64 * MIB], device=GPU)
+        assert whole[-1:].cpu()["x"] == 0
+        with pytest.raises(tensord.StoreFull, match="GPU is full"):
+            whole[:1].clone()
+
+
 @pytest.mark.standin
 def test_a_gpu_that_others_have_filled(monkeypatch):
     monkeypatch.setenv("STANDIN_FREE", str(64 * MIB))
