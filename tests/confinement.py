@@ -2,10 +2,19 @@
 
 import os
 import re
+import sys
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
+
+# A prefix that runs a command without huge pages. 41 is PR_SET_THP_DISABLE.
+SMALL_PAGES = [
+    sys.executable,
+    "-c",
+    "import ctypes, os, sys; ctypes.CDLL(None).prctl(41, 1, 0, 0, 0); "
+    "os.execv(sys.argv[1], sys.argv[1:])",
+]
 
 
 def status_bytes(pid, field):
@@ -21,6 +30,14 @@ def segment_bytes(pid):
         with suppress(FileNotFoundError):
             total += 512 * link.stat().st_blocks * ("tensord-segment" in os.readlink(link))
     return total
+
+
+def memory_touched(pid, work):
+    """The pages that a process reads or writes during `work`: a cost that load cannot change."""
+    Path(f"/proc/{pid}/clear_refs").write_text("1")
+    work()
+    rollup = Path(f"/proc/{pid}/smaps_rollup").read_text()
+    return 1024 * int(re.findall(r"\nReferenced:\s+(\d+)", rollup)[0])
 
 
 class Cgroup:

@@ -71,6 +71,65 @@ def test_a_client_refuses_a_folder_that_is_not_its_own(folder, flaw):
         tensord.connect()
 
 
+def become(user):
+    return f"import socket; os.setgroups([]), os.setgid({user}), os.setuid({user})"
+
+
+def verdict_on(user, *socket):
+    code = f"""
+        {become(user)}
+        try:
+            print(tensord.connect(*sys.argv[1:]).put("x", {{"x": 7}})["x"])
+        except PermissionError as error:
+            print(error)
+    """
+    return output_of(code, *socket)
+
+
+@as_root
+def test_an_ordinary_users_daemon_admits_that_user_and_no_other(folder):
+    os.chmod(folder, 0o1777)
+    program, socket = shutil.copy(DAEMON, folder), Path(folder, "s")
+    owner = ["setpriv", f"--reuid={OWNER}", f"--regid={GROUP}", "--clear-groups"]
+    with subprocess.Popen([*owner, program, "--socket", socket], stderr=subprocess.PIPE) as daemon:
+        try:
+            assert b"listening" in daemon.stderr.readline()
+            assert verdict_on(OWNER, socket) == "7"
+            assert "Permission denied" in verdict_on(MEMBER, socket)
+            socket.chmod(0o666)
+            # Neither the owner's group nor root counts, though the client does not check.
+            for user, group in ((MEMBER, MEMBER), (MEMBER, GROUP), (0, 0)):
+                code = f"""
+                    import socket, msgpack
+                    os.setgroups([]), os.setgid({group}), os.setuid({user})
+                    raw = socket.socket(socket.AF_UNIX)
+                    raw.connect(sys.argv[1])
+                    print(msgpack.unpackb(raw.recv(999)[4:])[:2], raw.recv(999))
+                """
+                assert output_of(code, socket) == "[0, 13] b''"
+        finally:
+            daemon.terminate()
+    assert daemon.returncode == 0
+
+
+@as_root
+def test_an_ordinary_user_refuses_what_another_planted_in_its_default_place(folder):
+    os.chmod(folder, 0o1777)
+    socket = Path(folder, f"tensord-{OWNER}/default.sock")
+    code = f"""
+        {become(STRANGER)}
+        os.umask(0), os.mkdir(os.path.dirname(sys.argv[1]), 0o755)
+        planted = socket.socket(socket.AF_UNIX)
+        planted.bind(sys.argv[1]), planted.listen(), print("listening")
+        print(planted.accept()[0].recv(99))
+    """
+    with python(code, socket) as stranger:
+        assert stranger.stdout.readline() == "listening\n"
+        assert "not a folder that only this user has" in verdict_on(OWNER)
+        assert f"different users, {OWNER} and {STRANGER}" in verdict_on(OWNER, socket)
+        assert stranger.stdout.readline() == "b''\n"
+
+
 @pytest.fixture
 def start_shared(folder):
     """Starts a daemon as OWNER, with a socket in a folder that root has given to OWNER."""

@@ -147,6 +147,35 @@ def test_read_only_handles_never_reach_the_store(store):
         assert other["x"].sum() == 8000
 
 
+@pytest.mark.parametrize("readonly", [False, True])
+def test_torch_may_write_in_place_to_any_batch(torch_store, readonly):
+    data = torch_store.put("data", {"x": torch.zeros(8, 2000)}, [8])
+    source = torch_store.get("data", readonly=readonly)
+    buffer = torch_store.replay_buffer("replay", 8)
+    buffer.extend(data)
+    learner = torch_store.get("replay", readonly=readonly)
+    queue = torch_store.queue(None)
+    queue.put(source)
+    batches = [
+        source[torch.arange(8)],
+        source[torch.ones(8, dtype=torch.bool)],
+        tensord.stack([source]),
+        tensord.cat([source]),
+        *torch_store.loader(source, 8),
+        *torch_store.loader(source, 4, shuffle=True),
+        queue.get(),
+        learner.sample(8),
+        learner.rows(),
+        next(learner.batches(8)),
+    ]
+    if readonly:  # or else views are meant to write through
+        batches += [source, source[0], source[2:], *source.split(4)]
+    for batch in batches:
+        assert batch["x"].add_(1).eq(1).all()
+    assert not data["x"].any()
+    assert not buffer.rows()["x"].any()
+
+
 def test_dropping_the_last_array_frees_it_without_the_cycle_collector(torch_store):
     gc.disable()
     try:

@@ -169,6 +169,29 @@ def test_eight_racing_ranks_get_one_daemon_which_stays_while_it_is_used(monkeypa
             os.kill(pid, signal.SIGKILL)
 
 
+def test_it_outlasts_the_login_session_that_started_it(folder):
+    runtime = Path(folder, "runtime")
+    runtime.mkdir()
+    code = """
+        store = tensord.connect()
+        store.put("kept", {"x": 7})
+        print(store.pid), time.sleep(60)
+    """
+    login = {"env": os.environ | {"XDG_RUNTIME_DIR": str(runtime)}, "start_new_session": True}
+    with python(code, cwd=runtime, stderr=subprocess.DEVNULL, **login) as shell:
+        pid = int(shell.stdout.readline())
+        try:
+            assert os.getsid(pid) != shell.pid
+            os.killpg(shell.pid, signal.SIGHUP)
+            shell.wait()
+            runtime.rmdir()
+            with tensord.connect() as store:
+                assert (store.pid, store["kept"]["x"]) == (pid, 7)
+        finally:
+            os.kill(pid, signal.SIGTERM)
+    wait_until(lambda: not is_running(pid))
+
+
 def test_each_batch_job_has_its_own_daemon():
     code = "store = tensord.connect(); print(store.pid, store.socket)"
     jobs = [

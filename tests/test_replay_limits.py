@@ -1,6 +1,7 @@
 """Rate limits: who waits, and what ends a wait."""
 
 import itertools
+import re
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +13,7 @@ import pytest
 import tensord
 from replay_support import numbered, opened
 from support import MIB, PATIENCE, cpu_ticks, wait_until, wait_until_asleep
+from tensord._ctl import main
 
 
 def await_waiting(buffer, writers=0, samplers=0):
@@ -134,7 +136,7 @@ def test_ctrl_c_ends_a_wait_and_the_buffer_still_works(store, call):
 
 
 @pytest.mark.parametrize("rate", [None, 1])
-def test_64_writers_and_no_reader_stay_in_budget(store, rate):
+def test_64_writers_and_no_reader_stay_in_budget(store, capsys, rate):
     code = """
         for _ in range(64):
             if not os.fork():
@@ -150,6 +152,12 @@ def test_64_writers_and_no_reader_stay_in_budget(store, rate):
                 await_waiting(buffer, writers=64)
                 assert 100 <= buffer.stats()["added"] < 100 + 64
                 assert store.stats()["used_bytes"] < 12 * MIB
+                waiters = store.stats()["waiters"]
+                assert len({each["pid"] for each in waiters if each["reason"] == "samples"}) == 64
+                assert main(["--socket", store.socket, "top", "--interval", "0.01"]) == 0
+                assert re.search(
+                    r"\b64 .* samplers: replay is rate-limited", capsys.readouterr().out
+                )
         finally:
             buffer.set_limits(samples_per_insert=None)
         assert writers.stdout.readline() == "0\n"

@@ -7,7 +7,10 @@ import pytest
 import tensordict
 import torch
 
+import tensord
+from confinement import SMALL_PAGES, memory_touched
 from replay_support import assert_in_proportion, numbered
+from support import MIB, assert_clean_exit, start_daemon
 
 
 def counts_in(ids, rows):
@@ -36,6 +39,30 @@ def test_a_window_is_as_likely_as_its_first_row(store, length, pad):
     starts = steps % 10 < (8 if length and not pad else 10)
     assert starts[firsts].all()
     assert_in_proportion(counts_in(firsts, 100)[starts], (steps[starts] + 1) ** 0.5)
+
+
+@pytest.mark.plain_build
+@pytest.mark.parametrize("sampler", ["uniform", "prioritized"])
+def test_a_window_touches_no_more_memory_in_a_larger_buffer(folder, sampler):
+    def touched_by_windows(capacity):
+        buffer = store.replay_buffer(None, capacity, sampler=sampler, seed=0)
+        buffer.extend({"done": np.arange(capacity) % 200 == 0})
+
+        def add_and_sample():
+            buffer.extend({"done": np.zeros(8, bool)})
+            buffer.sample(4, length=64)
+
+        return [memory_touched(store.pid, add_and_sample) for _ in range(2)]
+
+    daemon = start_daemon(f"{folder}/s", under=SMALL_PAGES)
+    try:
+        with tensord.connect(daemon.socket) as store:
+            _, small = touched_by_windows(10_000)
+            first, large = touched_by_windows(1_000_000)
+    finally:
+        assert_clean_exit(daemon)
+    assert first > 16 * MIB  # a length's first use does pass over the rows
+    assert large < small + MIB / 2
 
 
 def test_a_late_update_is_ignored_and_counted(store):

@@ -16,7 +16,7 @@ from gpu_driver import download
 from gpu_support import GPU, ROWS, assert_rows, gpu_used, gpu_used_becomes, on_gpu, put_table
 
 import tensord
-from support import PATIENCE, output_of, python, wait_until
+from support import PATIENCE, assert_clean_exit, output_of, python, start_daemon, wait_until
 
 ROUNDS = 10_000
 
@@ -52,6 +52,31 @@ def test_handles_cross_processes_and_outlive_the_sender(store):
     batch = queue.get()
     assert batch.device == GPU
     assert_rows(batch, [9, 4])
+
+
+def test_sharing_needs_no_capability_and_no_right_to_trace(folder):
+    powerless = ["setpriv", "--no-new-privs", "--inh-caps=-all"]
+    powerless += ["--bounding-set=-all"] * (os.geteuid() == 0)
+    start = """
+        import ctypes
+        assert "CapEff:\\t0000000000000000" in open("/proc/self/status").read()
+        ctypes.CDLL(None).prctl(4, 0)  # PR_SET_DUMPABLE: nobody may take its descriptors
+        store = tensord.connect(sys.argv[1])
+    """
+    put = """
+        td = store.put("x", {"x": np.arange(1000)}, [1000], device="cuda:0")
+        print(td.device), input()
+    """
+    get = """
+        print(store["x"][[999, 3]].cpu()["x"])
+    """
+    daemon = start_daemon(f"{folder}/s", under=powerless)
+    try:
+        with python(start + put, daemon.socket, under=powerless) as producer:
+            assert producer.stdout.readline() == "cuda:0\n"
+            assert output_of(start + get, daemon.socket, under=powerless) == "[999   3]"
+    finally:
+        assert_clean_exit(daemon)
 
 
 def test_a_write_shows_in_another_process(store):
