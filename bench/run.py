@@ -21,6 +21,7 @@ import torch
 import core
 import crowds
 import files
+import growth
 import loading
 import model
 import readers
@@ -32,7 +33,7 @@ from workloads import SCHEMAS, Workload
 
 SUITES = {"core": core, "model": model, "loading": loading, "replay": replay, "files": files}
 # Each prints tables of its own, and returns how many targets were missed.
-REPORTS = {"crowds": crowds.measure}
+REPORTS = {"crowds": crowds.measure, "growth": growth.measure}
 # TorchRL needs an older tensordict, so both have a folder of their own in the environment.
 TORCHRL = str(Path(sys.prefix, "torchrl"))
 
