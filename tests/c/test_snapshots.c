@@ -113,7 +113,9 @@ static void a_buffer_comes_back(void **state) {
     tensord_value *rows = counting(STEPS);
     tensord_replay *replay = NULL;
     tensord_writer *writer = NULL;
-    assert_ok(tensord_replay_new(store, "buffer", &TENSORD_REPLAY_OPTIONS, &value));
+    tensord_replay_options options = TENSORD_REPLAY_OPTIONS;
+    options.settings.capacity = 2 * (int64_t)STEPS;
+    assert_ok(tensord_replay_new(store, "buffer", &options, &value));
     assert_ok(tensord_replay_open(value, &replay));
     assert_ok(tensord_writer_open(replay, 0, &writer));
     assert_ok(tensord_writer_extend(writer, rows, NULL, NULL));
