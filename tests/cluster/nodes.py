@@ -20,12 +20,14 @@ RAY_PORT = 6379
 BOOT = f"""
 mount -t tmpfs tmpfs {PRIVATE} && printf %s "$1" >{PRIVATE}/hosts &&
 mount --bind {PRIVATE}/hosts /etc/hosts && echo "$0" >/proc/sys/kernel/hostname &&
+{{ [ ! -e /etc/resolv.conf ] || mount --bind /dev/null /etc/resolv.conf; }} &&
 ip link set lo up && echo ready && cat >/dev/null; exit
 """
 ENVIRONMENT = {
     "TMPDIR": PRIVATE,
     "HOME": PRIVATE,
     "GLOO_SOCKET_IFNAME": "eth0",
+    "TORCH_CPP_LOG_LEVEL": "ERROR",  # it would warn that no name server answers
     "OMP_NUM_THREADS": "1",
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_AUTH_TOKEN": secrets.token_hex(32),  # which a cluster's members must share

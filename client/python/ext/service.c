@@ -39,8 +39,14 @@ static PyObject *get_store(Service *self, void *unused) {
     return Py_NewRef(self->home.store);
 }
 
+static PyObject *get_version(Service *self, void *unused) {
+    (void)unused;
+    return PyLong_FromUnsignedLongLong(tensord_version(self->value));
+}
+
 static PyMethodDef methods[] = {{"_ticket", METHOD(ticket_method), METH_NOARGS, NULL}, {0}};
 static PyGetSetDef properties[] = {{"store", (getter)get_store, NULL, "The store that this is in."},
+                                   {"_version", (getter)get_version},
                                    {0}};
 
 PyType_Spec service_spec = {"tensord._native.Service", sizeof(Service), 0, SERVICE_FLAGS,
