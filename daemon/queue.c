@@ -37,6 +37,7 @@ struct queue {
 struct producer {
     struct link link, own; // in the queue's list, and in the connection's
     struct queue *queue;
+    const struct connection *connection;
 };
 
 struct consumer {
@@ -212,10 +213,16 @@ tensord_status serve_queue(struct request *request) {
     return queue ? reply_new_service(request, &name, &queue->service) : FAIL_NOMEM();
 }
 
+// It would be on both lists, so the search ends with the shorter.
 static struct producer *producer_in(const struct connection *connection, struct queue *queue) {
+    struct link *other = queue->producing.next;
     LIST_EACH(&connection->producing) {
+        if (other == &queue->producing) break;
         struct producer *producer = CONTAINER_OF(link, struct producer, own);
         if (producer->queue == queue) return producer;
+        producer = CONTAINER_OF(other, struct producer, link);
+        if (producer->connection == connection) return producer;
+        other = other->next;
     }
     return NULL;
 }
@@ -225,6 +232,7 @@ static tensord_status start_producing(struct connection *connection, struct queu
     struct producer *producer = malloc(sizeof *producer);
     if (!producer) return FAIL_NOMEM();
     producer->queue = queue;
+    producer->connection = connection;
     link_append(&queue->producing, &producer->link);
     link_append(&connection->producing, &producer->own);
     // One more than was announced takes over from one that has died.
