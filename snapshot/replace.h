@@ -10,6 +10,8 @@ struct replacement {
     int folder;
     char name[NAME_MAX + 1];
     char temporary[64]; // the new file's name for now, if it has one
+    // That name, unless it is in use. So the next writer finds what a killed one has left.
+    char usual[64];
 };
 
 #define NO_REPLACEMENT ((struct replacement){-1, -1})
