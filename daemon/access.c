@@ -8,7 +8,11 @@
 #include "proto/endpoint.h"
 
 tensord_status access_parse_group(const char *text, gid_t *group) {
+    errno = 0;
     const struct group *named = getgrnam(text);
+    bool is_unknown = errno == EIO || errno == ENOMEM || errno == EMFILE || errno == ENFILE;
+    if (!named && is_unknown && !isdigit((unsigned char)*text))
+        return FAIL_ERRNO(TENSORD_E_SYSTEM, "cannot look up the group %s", QUOTED(text));
     char *end = NULL;
     unsigned long long number = named ? named->gr_gid : strtoull(text, &end, 10);
     if (number >= NO_GROUP || (!named && (*end || !isdigit((unsigned char)*text))))

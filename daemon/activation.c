@@ -1,6 +1,7 @@
 #include "daemon/activation.h"
 
 #include <ctype.h>
+#include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
 #include <stdio.h>
@@ -36,10 +37,8 @@ static tensord_status find_named(int64_t count, int *socket) {
                 count, our_name, found);
 }
 
-static int socket_option(int socket, int option) {
-    int value = -1;
-    getsockopt(socket, SOL_SOCKET, option, &value, &(socklen_t){sizeof value});
-    return value;
+static int read_option(int socket, int option, int *value) {
+    return getsockopt(socket, SOL_SOCKET, option, value, &(socklen_t){sizeof *value});
 }
 
 tensord_status activation_take(int *socket, char path[SOCKET_PATH_BYTES]) {
@@ -48,9 +47,13 @@ tensord_status activation_take(int *socket, char path[SOCKET_PATH_BYTES]) {
     int fd = FIRST_PASSED_FD;
     if (count > 1) TRY(find_named(count, &fd));
     struct sockaddr_un address = {0};
-    if (getsockname(fd, (struct sockaddr *)&address, &(socklen_t){sizeof address}) ||
-        address.sun_family != AF_UNIX || !*address.sun_path ||
-        socket_option(fd, SO_TYPE) != SOCK_STREAM || socket_option(fd, SO_ACCEPTCONN) != 1)
+    int type = 0;
+    int listens = 0;
+    if ((getsockname(fd, (struct sockaddr *)&address, &(socklen_t){sizeof address}) ||
+         read_option(fd, SO_TYPE, &type) || read_option(fd, SO_ACCEPTCONN, &listens)) &&
+        errno != ENOTSOCK && errno != EBADF)
+        return FAIL_ERRNO(TENSORD_E_SYSTEM, "cannot examine descriptor %d", fd);
+    if (address.sun_family != AF_UNIX || !*address.sun_path || type != SOCK_STREAM || !listens)
         return FAIL(TENSORD_E_VALUE,
                     "descriptor %d is not a listening Unix stream socket with a path; the socket "
                     "unit needs ListenStream=/PATH and Accept=no",

@@ -4,7 +4,7 @@
 
 #include "daemon/gpus.h"
 #include "daemon/queue.h"
-#include "daemon/request.h"
+#include "daemon/rehearsal.h"
 #include "daemon/tasks.h"
 #include "shm/host.h"
 
@@ -32,13 +32,14 @@ static void watch_socket(struct connection *connection) {
     int events = UV_DISCONNECT;
     if (!is_paused(connection) || (channel->lane && buffer_length(&channel->socket_in) < 4096))
         events |= UV_READABLE;
-    if (!channel->lane && buffer_length(&channel->out)) events |= UV_WRITABLE;
+    if (channel_awaits_socket(channel)) events |= UV_WRITABLE;
     if (events != connection->events) uv_poll_start(&connection->poll, events, on_socket);
     connection->events = events;
 }
 
 void say_farewell(int socket, tensord_status status) {
-    CLEANUP(buffer_free) struct buffer frame = {0};
+    char room[3 * ERROR_CAPACITY]; // the cause may be that there is no heap
+    struct buffer frame = {room, .capacity = sizeof room};
     if (!write_failure(&frame, 0, status, error_message())) socket_send_frame(socket, &frame);
 }
 
@@ -61,6 +62,8 @@ static int serve(struct connection *connection) {
         struct slice body;
         tensord_status status = channel_next(channel, &body);
         if (!status && !body.length) break;
+        if (!status && !channel->deaf && !buffer_reserve(&channel->out, REPLY_ROOM))
+            status = FAIL_NOMEM();
         if (!status) status = request_serve(connection, body);
         if (status) connection_dismiss(connection, status);
         channel_flush(channel);
@@ -141,8 +144,9 @@ tensord_status connection_new(struct server *server, int socket, struct connecti
     if (!made) return FAIL_NOMEM();
     *made = (struct connection){.server = server, .channel = {.socket = socket}};
     tensord_status status = server_admits(server, socket, &made->pid);
-    if (!status && uv_poll_init(&server->loop, &made->poll, socket))
-        status = FAIL(TENSORD_E_SYSTEM, "cannot watch a client's socket");
+    int failure = status ? 0 : uv_poll_init(&server->loop, &made->poll, socket);
+    if (failure)
+        status = FAIL(TENSORD_E_SYSTEM, "cannot watch a client's socket: %s", uv_strerror(failure));
     if (status) {
         free(made);
         return status;

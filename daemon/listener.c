@@ -1,5 +1,7 @@
 #include "daemon/listener.h"
 
+#include <errno.h>
+#include <string.h>
 #include <sys/file.h>
 #include <sys/resource.h>
 #include <unistd.h>
@@ -78,14 +80,19 @@ static tensord_status take_lock(struct listener *listener, const char *path) {
 static tensord_status remove_stale(const struct sockaddr_un *address) {
     const char *path = address->sun_path;
     struct stat file;
-    if (lstat(path, &file)) return TENSORD_OK;
+    if (lstat(path, &file))
+        return errno == ENOENT ? TENSORD_OK
+                               : FAIL_ERRNO(TENSORD_E_SYSTEM, "cannot bind %s", QUOTED(path));
     if (!S_ISSOCK(file.st_mode))
         return FAIL(TENSORD_E_VALUE, "%s exists and is not a socket", QUOTED(path));
     int probe = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
     if (probe < 0) return FAIL_ERRNO(TENSORD_E_SYSTEM, "cannot create a socket");
-    bool stale = connect(probe, (const void *)address, sizeof *address) && errno == ECONNREFUSED;
+    int refusal = connect(probe, (const void *)address, sizeof *address) ? errno : 0;
     close(probe);
-    if (!stale) return FAIL(TENSORD_E_CONFLICT, "another program already serves %s", QUOTED(path));
+    if (refusal == ENOMEM)
+        return FAIL(TENSORD_E_SYSTEM, "cannot try %s: %s", QUOTED(path), strerror(refusal));
+    if (refusal != ECONNREFUSED)
+        return FAIL(TENSORD_E_CONFLICT, "another program already serves %s", QUOTED(path));
     return unlink(path) ? FAIL_ERRNO(TENSORD_E_SYSTEM, "cannot remove the stale %s", QUOTED(path))
                         : TENSORD_OK;
 }

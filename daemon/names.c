@@ -1,5 +1,7 @@
 #include "daemon/names.h"
 
+#include "daemon/rehearsal.h"
+
 // A get or a claim.
 struct wish {
     struct waiter waiter;
@@ -16,28 +18,41 @@ static tensord_status read_name(struct request *request, struct name *name) {
     return TENSORD_OK;
 }
 
-static tensord_status reply_state(struct request *request, struct record *record, bool readonly) {
+static tensord_status reply_state(struct request *request, struct record *record, bool readonly,
+                                  bool is_brief) {
     AUTO_NODE struct node *tree = readonly ? NULL : node_ref(record->tree);
     if (readonly) TRY(tree_flagged(record->tree, TENSORD_READONLY, &tree));
     write_uint(&request->writer, record->revision);
     write_uint(&request->writer, record->version);
-    reply_tree(request, tree);
+    if (!is_brief) reply_tree(request, tree);
+    else if (reply_hold(request, HOLD_TREE, tree)) write_nil(&request->writer);
     return TENSORD_OK;
 }
 
-tensord_status reply_record(struct request *request, struct record *record, bool readonly) {
+static tensord_status describe(struct request *request, struct record *record, bool readonly,
+                               bool is_brief) {
     write_list(&request->writer, record->service ? 7 : 6);
     reply_hold(request, HOLD_RECORD, record);
     write_int(&request->writer, record->slot);
-    TRY(reply_state(request, record, readonly));
+    TRY(reply_state(request, record, readonly, is_brief));
     if (record->service) write_uint(&request->writer, record->service->kind->kind);
     return TENSORD_OK;
 }
 
-// The reply comes first, so that a tree too large to describe is not named.
-tensord_status reply_new_record(struct request *request, struct record *record, bool names) {
-    tensord_status status = reply_record(request, record, false);
-    if (names && !status && !request->writer.status)
+tensord_status reply_record(struct request *request, struct record *record, bool readonly) {
+    return describe(request, record, readonly, false);
+}
+
+static void write_whole(struct request *request, const void *record) {
+    reply_record(request, (struct record *)record, false);
+}
+
+// The reply comes first, and in full, so that a tree too large to describe is not named.
+tensord_status reply_new_record(struct request *request, struct record *record, bool names,
+                                bool is_brief) {
+    tensord_status status = is_brief ? reply_rehearse(request, write_whole, record) : TENSORD_OK;
+    if (!status) status = describe(request, record, false, is_brief);
+    if (names && !status && reply_is_sure(request))
         status = catalog_put(&request->server->catalog, record);
     record_unref(record);
     return status;
@@ -50,11 +65,12 @@ tensord_status serve_put(struct request *request) {
     TRY(read_name(request, &name));
     TRY(read_name(request, &tag));
     TRY(read_stored_source(request, &tree));
+    bool is_brief = request->arguments.left && read_bool(&request->arguments);
     TRY(arguments_end(request));
     if (is_leaf(tree)) return FAIL(TENSORD_E_TYPE, "only a TensorDict can be named, not a leaf");
     struct record *record = NULL;
     TRY(record_new(&request->server->catalog, name.chars, tag.chars, tree, &record));
-    return reply_new_record(request, record, true);
+    return reply_new_record(request, record, true, is_brief);
 }
 
 tensord_status read_new_name(struct request *request, const struct service_kind *kind,
@@ -78,7 +94,7 @@ tensord_status reply_new_service(struct request *request, const struct name *nam
                                  struct service *service) {
     struct record *record = NULL;
     TRY(record_new_service(&request->server->catalog, name->chars, service, &record));
-    return reply_new_record(request, record, !name->is_none);
+    return reply_new_record(request, record, !name->is_none, false);
 }
 
 static tensord_status grant_claim(struct request *request, const char *name) {
@@ -132,10 +148,13 @@ tensord_status serve_claim(struct request *request) {
 
 tensord_status serve_delete(struct request *request) {
     struct name name;
+    void *meant = NULL;
     TRY(read_name(request, &name));
+    if (request->arguments.left) TRY(read_held(request, HOLD_RECORD, &meant));
     TRY(arguments_end(request));
     struct record *record = catalog_find(&request->server->catalog, name.chars);
-    if (!record) return FAIL(TENSORD_E_KEY, "the store has no %s", QUOTED(name.chars));
+    if (!record || (meant && record != meant))
+        return FAIL(TENSORD_E_KEY, "the store has no %s", QUOTED(name.chars));
     catalog_remove(&request->server->catalog, record);
     write_nil(&request->writer);
     return TENSORD_OK;
@@ -168,7 +187,7 @@ tensord_status serve_refresh(struct request *request) {
         return TENSORD_OK;
     }
     write_list(&request->writer, 4);
-    return reply_state(request, record, readonly);
+    return reply_state(request, record, readonly, false);
 }
 
 // Key edits are worked out by the client and swapped in here, if nobody else's came first.

@@ -3,6 +3,7 @@
 #include <inttypes.h>
 
 #include "daemon/names.h"
+#include "daemon/rehearsal.h"
 #include "daemon/snapshots.h"
 
 struct item {
@@ -315,7 +316,7 @@ tensord_status serve_finish(struct request *request) {
 static void consumer_end(struct lease *lease) {
     struct consumer *consumer = (struct consumer *)lease;
     struct queue *queue = queue_of(consumer->record);
-    if (queue->subscribers) {
+    if (!link_is_alone(&consumer->link)) {
         while (consumer->next) consumer->next = pass_item(queue, consumer->next);
         link_remove(&consumer->link);
         queue->dropped++;
@@ -338,12 +339,13 @@ tensord_status serve_join(struct request *request) {
     struct consumer *consumer = malloc(sizeof *consumer);
     if (!consumer) return FAIL_NOMEM();
     *consumer = (struct consumer){{1, consumer_end}, .record = record_ref(record)};
-    if (queue->subscribers) { // items stay for those who are yet to join, so these are all
+    link_init(&consumer->link);
+    // Items stay for those who are yet to join, so these are all.
+    if (reply_hold(request, HOLD_LEASE, consumer) && queue->subscribers) {
         consumer->next = item_at(queue, queue->items.next);
         link_append(&queue->subscribed, &consumer->link);
         queue->joined++;
     }
-    reply_hold(request, HOLD_LEASE, consumer);
     lease_unref(&consumer->lease);
     return TENSORD_OK;
 }
@@ -381,7 +383,7 @@ static tensord_status attempt_pop(struct request *request, struct waiter *waiter
     write_list(&request->writer, 3);
     write_bool(&request->writer, queue->subscribers);
     reply_tree(request, tree);
-    if (request->writer.status) return TENSORD_OK; // the reply fails, and the item stays
+    if (!reply_is_sure(request)) return TENSORD_OK; // the reply fails, and the item stays
     consumer->next = pass_item(queue, item);
     queue->taken++;
     queue->server->meters.items_taken++;

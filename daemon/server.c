@@ -154,7 +154,7 @@ static tensord_status finish(struct server *server) {
     catalog_close(&server->catalog);
     for (int device = 0; device < TENSORD_MAX_DEVICES; device++)
         if (server->pools[device]) pool_free(server->pools[device]);
-    if (server->zone.chunk_size) msgpack_zone_destroy(&server->zone);
+    if (server->zone.chunk_list.head) msgpack_zone_destroy(&server->zone);
     if (server->options.lifetime == RUN_WHILE_OWNER_LIVES)
         endpoint_remove_private(server->options.socket);
     notify_close(server);

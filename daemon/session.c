@@ -1,4 +1,5 @@
 // The operations on a connection itself and on its holds.
+#include <errno.h>
 #include <inttypes.h>
 #include <unistd.h>
 
@@ -56,9 +57,9 @@ static tensord_status adopt_child(struct connection *parent) {
     struct holds holds = {0};
     struct connection *child = NULL;
     pid_t pid = 0;
-    tensord_status status = server_admits(parent->server, socket, &pid)
-                                ? TENSORD_E_PROTOCOL
-                                : holds_copy(&parent->holds, &holds);
+    tensord_status status = server_admits(parent->server, socket, &pid);
+    if (!status) status = holds_copy(&parent->holds, &holds);
+    else if (status == TENSORD_E_DENIED || errno != ENOBUFS) status = TENSORD_E_PROTOCOL;
     if (!status) status = connection_new(parent->server, socket, &child);
     if (status) {
         holds_free(&holds);

@@ -97,8 +97,8 @@ static tensord_status run_save(struct task *task, int64_t allowance, struct runn
     struct stat file;
     if (!runner) return STATUS_DEFER;
     // Anything else could keep writers waiting for ever.
-    if (fstat(saving->fd, &file) || !S_ISREG(file.st_mode))
-        return FAIL(TENSORD_E_VALUE, "it is not a regular file");
+    if (fstat(saving->fd, &file)) return FAIL_ERRNO(TENSORD_E_SYSTEM, "cannot examine the file");
+    if (!S_ISREG(file.st_mode)) return FAIL(TENSORD_E_VALUE, "it is not a regular file");
     return image_write(&saving->frozen.image, saving->fd, runner, &digest);
 }
 
@@ -182,7 +182,7 @@ tensord_status serve_saved(struct request *request) {
 
 struct restoring {
     struct image image;
-    bool has_name;
+    bool has_name, is_brief;
     struct thawed thawed;
 };
 
@@ -210,6 +210,7 @@ static tensord_status read_restoring(struct request *request, struct restoring *
             storage_ref(request->blocks.find(&request->blocks, read_uint(&blocks)));
         if (!image->lists[at].block) return FAIL(TENSORD_E_PROTOCOL, "a hold is not a block");
     }
+    restoring->is_brief = arguments->left && read_bool(arguments);
     return arguments_end(request);
 }
 
@@ -226,7 +227,7 @@ static tensord_status finish_restore(struct task *task, struct request *request)
     if (!request) return TENSORD_OK;
     TRY(record_from(task->server, restoring->image.name, restoring->image.tag, &restoring->thawed,
                     &record));
-    return reply_new_record(request, record, restoring->has_name);
+    return reply_new_record(request, record, restoring->has_name, restoring->is_brief);
 }
 
 static void release_restore(struct task *task) {

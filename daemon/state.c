@@ -122,15 +122,12 @@ static void mark_named(struct record *record, void *context) {
     if (found) sweep->is_named[found - sweep->listing->entries] = true;
 }
 
-static void list_unnamed(struct server *server, struct listing *listing) {
+static tensord_status list_unnamed(struct server *server, struct listing *listing) {
     listing_free(listing);
-    AUTO_FREE bool *is_named = list_files(server->state.folder, listing)
-                                   ? NULL
-                                   : calloc((size_t)listing->count + 1, sizeof(bool));
-    if (!is_named || !listing->count) {
-        listing_free(listing);
-        return;
-    }
+    TRY(list_files(server->state.folder, listing));
+    if (!listing->count) return TENSORD_OK;
+    AUTO_FREE bool *is_named = calloc((size_t)listing->count, sizeof(bool));
+    if (!is_named) return FAIL_NOMEM();
     catalog_each(&server->catalog, mark_named, &(struct sweep){listing, is_named});
     int kept = 0;
     for (int at = 0; at < listing->count; at++) {
@@ -138,13 +135,22 @@ static void list_unnamed(struct server *server, struct listing *listing) {
         else listing->entries[kept++] = listing->entries[at];
     }
     listing->count = kept;
+    return TENSORD_OK;
+}
+
+// A file that stays would bring a deleted name back at the next start.
+static void report_folder(struct state *state) {
+    state->failed_saves++;
+    log_error("cannot bring %s up to date: %s", QUOTED(state->path), error_message());
 }
 
 static void end_round(struct state *state) {
-    state->last_round_failed =
-        !state->round || state->round_left || state->failed_saves != state->failed_before;
-    for (int at = 0; at < state->unnamed.count && !state->last_round_failed; at++)
-        unlinkat(state->folder, state->unnamed.entries[at]->d_name, 0);
+    for (int at = 0; at < state->unnamed.count && state->failed_saves == state->failed_before; at++)
+        if (unlinkat(state->folder, state->unnamed.entries[at]->d_name, 0) && errno != ENOENT) {
+            error_set_errno("cannot remove %s", state->unnamed.entries[at]->d_name);
+            report_folder(state);
+        }
+    state->last_round_failed = state->failed_saves != state->failed_before;
     state->rounds_ended = state->rounds_begun;
 }
 
@@ -171,7 +177,7 @@ static tensord_status finish_commit(struct task *task, struct request *request) 
 static void release_keeping(struct task *task) {
     struct keeping *keeping = task->work;
     bool goes_on = keeping->record; // or else a second task has taken it over
-    if (task->message) report(task->server, keeping->record, task->message);
+    if (task->status) report(task->server, keeping->record, task_failure(task));
     keeping_free(keeping);
     if (goes_on) continue_round(task->server);
 }
@@ -205,17 +211,19 @@ static void add_to_round(struct record *record, void *context) {
     state->round[state->round_left++] = record_ref(record);
 }
 
-static tensord_status begin_round(struct server *server) {
+static void begin_round(struct server *server) {
     struct state *state = &server->state;
     while (state->round_left) record_unref(state->round[--state->round_left]);
     state->rounds_begun++;
     state->failed_before = state->failed_saves;
-    list_unnamed(server, &state->unnamed);
+    if (list_unnamed(server, &state->unnamed)) report_folder(state);
     free(state->round);
-    if (!(state->round = calloc((size_t)server->catalog.count + 1, sizeof(struct record *))))
-        return FAIL_NOMEM();
-    catalog_each(&server->catalog, add_to_round, state);
-    return TENSORD_OK;
+    if ((state->round = calloc((size_t)server->catalog.count + 1, sizeof(struct record *)))) {
+        catalog_each(&server->catalog, add_to_round, state);
+    } else {
+        error_set("out of heap memory");
+        report_folder(state);
+    }
 }
 
 static void start_round(uv_timer_t *timer) {
@@ -245,6 +253,8 @@ static void save_next(uv_timer_t *timer) {
     struct state *state = &server->state;
     struct task *task = state->round_left ? task_new(server, &kind, sizeof(struct keeping)) : NULL;
     if (!task) {
+        if (state->round_left)
+            report(server, state->round[state->round_left - 1], "out of heap memory");
         end_round(state);
         waitlist_stir(server, &state->waiting);
         await_round(server);
@@ -272,17 +282,20 @@ static tensord_status keep_now(struct server *server, struct record *record) {
 
 static tensord_status save_all(struct server *server) {
     struct state *state = &server->state;
-    TRY(begin_round(server));
+    int64_t failures = 0;
+    begin_round(server);
     while (state->round_left) {
         struct record *record = state->round[--state->round_left];
-        if (keep_now(server, record)) report(server, record, error_message());
+        tensord_status status = keep_now(server, record);
+        if (status) report(server, record, error_message());
+        failures += status != TENSORD_OK;
         record_unref(record);
     }
     end_round(state);
-    if (state->last_round_failed)
-        return FAIL(TENSORD_E_SYSTEM, "%" PRId64 " of %" PRId64 " names could not be saved",
-                    state->failed_saves - state->failed_before, server->catalog.count);
-    return TENSORD_OK;
+    if (!state->last_round_failed) return TENSORD_OK;
+    if (!failures) return FAIL(TENSORD_E_SYSTEM, "its state folder is not up to date");
+    return FAIL(TENSORD_E_SYSTEM, "%" PRId64 " of %" PRId64 " names could not be saved", failures,
+                server->catalog.count);
 }
 
 tensord_status state_close(struct server *server) {
@@ -359,7 +372,8 @@ static tensord_status load_all(struct server *server, const char *path) {
     if (state->folder < 0 || faccessat(state->folder, ".", W_OK, AT_EACCESS))
         return FAIL_ERRNO(TENSORD_E_SYSTEM, "cannot write there");
     struct stat folder;
-    if (!fstat(state->folder, &folder) && folder.st_mode & S_IWOTH)
+    if (fstat(state->folder, &folder)) return FAIL_ERRNO(TENSORD_E_SYSTEM, "cannot examine it");
+    if (folder.st_mode & S_IWOTH)
         return FAIL(TENSORD_E_DENIED,
                     "anyone may write to it, and so put data in the store; run chmod o-w on it");
     if (flock(state->folder, LOCK_EX | LOCK_NB) && errno == EWOULDBLOCK)

@@ -52,7 +52,7 @@ static tensord_status check_may_stop(int socket) {
     struct ucred peer;
     socklen_t size = sizeof peer;
     if (getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &size))
-        return FAIL_ERRNO(TENSORD_E_SYSTEM, "cannot identify the client");
+        return FAIL_ERRNO(TENSORD_E_DENIED, "cannot identify the client");
     if (peer.uid == geteuid() || peer.uid == 0) return TENSORD_OK;
     return FAIL(TENSORD_E_DENIED, "only root and the daemon's own user, %u, may stop it",
                 geteuid());
@@ -120,7 +120,8 @@ void stop_answer(const struct stop *stop, tensord_status status) {
     char message[ERROR_CAPACITY];
     snprintf(message, sizeof message, "the daemon has stopped, but %s; its log says why",
              error_message());
-    CLEANUP(buffer_free) struct buffer frame = {0};
+    char room[2 * ERROR_CAPACITY]; // the cause may be that there is no heap
+    struct buffer frame = {room, .capacity = sizeof room};
     if (!(status ? write_failure(&frame, stop->id, TENSORD_E_SYSTEM, message)
                  : write_success(&frame, stop->id)))
         socket_send_frame(stop->socket, &frame);

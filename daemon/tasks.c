@@ -111,7 +111,10 @@ static tensord_status enqueue(struct task *task) {
 }
 
 void task_submit(struct task *task, tensord_status status) {
-    if (status || enqueue(task)) task_free(task);
+    tensord_status refusal = status ? TENSORD_OK : enqueue(task);
+    if (!status && !refusal) return; // a worker may be setting the task's status by now
+    task->status = refusal;
+    task_free(task);
 }
 
 static tensord_status start(struct request *request, struct task *task) {
@@ -178,6 +181,10 @@ tensord_status task_clone(struct server *server, struct node **tree) {
     return TENSORD_OK;
 }
 
+const char *task_failure(const struct task *task) {
+    return task->message ? task->message : "out of heap memory";
+}
+
 static void answer(struct task *task) {
     struct connection *connection = task->connection;
     if (!connection) {
@@ -186,7 +193,7 @@ static void answer(struct task *task) {
     }
     struct request request;
     reply_begin(&request, connection, task->id, task->timing);
-    if (task->status) error_set("%s", task->message ? task->message : "out of heap memory");
+    if (task->status) error_set("%s", task_failure(task));
     reply_end(&request, task->status ? task->status : task->kind->finish(task, &request));
     connection->task_count--;
     connection_stir(connection);

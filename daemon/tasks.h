@@ -71,6 +71,8 @@ struct task *task_new(struct server *server, const struct task_kind *kind, size_
 tensord_status task_run(struct request *request, struct task *task, tensord_status status);
 // Likewise for a task that nobody has asked for, which always runs on a worker.
 void task_submit(struct task *task, tensord_status status);
+// Why one whose `status` is not success has failed.
+const char *task_failure(const struct task *task);
 // `read` decodes the request into a new task. Returns as a handler does.
 tensord_status task_serve(struct request *request, const struct task_kind *kind,
                           tensord_status (*read)(struct request *request, struct task *task));

@@ -3,6 +3,7 @@
 #include <search.h>
 
 #include "daemon/names.h"
+#include "daemon/rehearsal.h"
 #include "daemon/stats.h"
 
 static int by_number(const void *a, const void *b) {
@@ -70,24 +71,41 @@ tensord_status serve_ticket(struct request *request) {
     return TENSORD_OK;
 }
 
-tensord_status serve_redeem(struct request *request) {
+static tensord_status read_ticket(struct request *request, struct ticket **ticket) {
     uint64_t number = read_uint(&request->arguments);
-    bool readonly = read_bool(&request->arguments);
-    TRY(arguments_end(request));
+    TRY(read_check(&request->arguments, "ticket"));
     struct ticket **found = tfind(&number, &request->server->tickets_by_number, by_number);
     if (!found)
         return FAIL(TENSORD_E_KEY,
                     "this handle was received once already, or sent more than %d seconds ago, or "
                     "its daemon has been replaced",
                     request->server->options.ticket_seconds);
-    struct ticket *ticket = *found;
+    *ticket = *found;
+    return TENSORD_OK;
+}
+
+tensord_status serve_redeem(struct request *request) {
+    struct ticket *ticket = NULL;
+    TRY(read_ticket(request, &ticket));
+    bool readonly = read_bool(&request->arguments);
+    bool stays = request->arguments.left && read_bool(&request->arguments);
+    TRY(arguments_end(request));
     if (ticket->record) {
         TRY(reply_record(request, ticket->record, readonly));
     } else {
         write_list(&request->writer, 2);
         reply_tree(request, ticket->tree);
     }
+    if (!stays && reply_is_sure(request)) ticket_free(request->server, ticket);
+    return TENSORD_OK;
+}
+
+tensord_status serve_spend(struct request *request) {
+    struct ticket *ticket = NULL;
+    TRY(read_ticket(request, &ticket));
+    TRY(arguments_end(request));
     ticket_free(request->server, ticket);
+    write_nil(&request->writer);
     return TENSORD_OK;
 }
 

@@ -1,6 +1,6 @@
 #include "daemon/waiters.h"
 
-#include "daemon/request.h"
+#include "daemon/rehearsal.h"
 #include "shm/host.h"
 
 enum { MAX_WAITERS = 4096 }; // of one connection
@@ -78,7 +78,8 @@ static void retry(struct waitlist *list) {
         }
         struct request request;
         reply_begin(&request, waiter->connection, waiter->id, timing_from_now(waiter->timing.op));
-        tensord_status status = waiter->kind->attempt(&request, waiter);
+        tensord_status status =
+            reply_is_sure(&request) ? waiter->kind->attempt(&request, waiter) : TENSORD_OK;
         reply_end(&request, status);
         if (status == STATUS_DEFER) continue;
         channel_flush(&waiter->connection->channel);

@@ -28,7 +28,8 @@ tensord_status board_create(int *fd, char **words) {
 
 tensord_status board_map(int fd, char **words) {
     struct stat file;
-    if (fstat(fd, &file) || file.st_size < BOARD_BYTES)
+    if (fstat(fd, &file)) return FAIL_ERRNO(TENSORD_E_SYSTEM, "cannot examine shared memory");
+    if (file.st_size < BOARD_BYTES)
         return FAIL(TENSORD_E_PROTOCOL, "the descriptor is not a board");
     return map_words(fd, PROT_READ, words);
 }

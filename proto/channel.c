@@ -62,9 +62,13 @@ bool socket_send_frame(int socket, const struct buffer *frame) {
 }
 
 // A full socket needs no more ringing, and a closed one shows as end of file.
+static void ring(struct channel *channel) {
+    channel->owes_ring = send_bytes(channel->socket, empty_frame, FRAME_HEADER, -1) < 0 &&
+                         (errno == ENOBUFS || errno == ENOMEM);
+}
+
 static void ring_if(struct channel *channel, atomic_uint *wanted) {
-    if (*wanted && atomic_exchange(wanted, 0))
-        send_bytes(channel->socket, empty_frame, FRAME_HEADER, -1);
+    if (*wanted && atomic_exchange(wanted, 0)) ring(channel);
 }
 
 static void flush_to_lane(struct channel *channel) {
@@ -91,6 +95,7 @@ static void flush_to_socket(struct channel *channel) {
 }
 
 void channel_flush(struct channel *channel) {
+    if (channel->owes_ring) ring(channel);
     if (!channel->deaf && channel->lane) flush_to_lane(channel);
     else if (!channel->deaf) flush_to_socket(channel);
     if (channel->deaf) buffer_consume(&channel->out, buffer_length(&channel->out));
@@ -143,9 +148,11 @@ static bool is_stray_socket(int fd) {
     struct sockaddr_storage name;
     socklen_t own = sizeof name;
     socklen_t peer = sizeof name;
-    return type != SOCK_STREAM || getsockname(fd, (struct sockaddr *)&name, &own) ||
-           getpeername(fd, (struct sockaddr *)&name, &peer) || own != sizeof(sa_family_t) ||
-           peer != sizeof(sa_family_t);
+    if (type != SOCK_STREAM) return true;
+    if (getsockname(fd, (struct sockaddr *)&name, &own) ||
+        getpeername(fd, (struct sockaddr *)&name, &peer))
+        return errno != ENOBUFS; // which is no fault of the sender's
+    return own != sizeof(sa_family_t) || peer != sizeof(sa_family_t);
 }
 
 // The peer sends one descriptor at a time. If none was free here, the kernel has dropped it.
@@ -229,6 +236,11 @@ static tensord_status read_lane(struct channel *channel) {
     return TENSORD_OK;
 }
 
+bool channel_reserve(struct channel *channel) {
+    return buffer_reserve(&channel->socket_in, channel->lane ? DOORBELL_READ : SOCKET_READ) &&
+           (!channel->lane || buffer_reserve(&channel->lane_in, DOORBELL_READ));
+}
+
 tensord_status channel_next(struct channel *channel, struct slice *body) {
     close_frame(channel);
     *body = (struct slice){0};
@@ -242,8 +254,10 @@ tensord_status channel_next(struct channel *channel, struct slice *body) {
 
 tensord_status channel_take_fd(struct channel *channel, int *fd) {
     // It was sent before its frame, but a frame in the lane may be seen first.
-    for (bool got = channel->opened == &channel->lane_in; got && !channel->fd_count;)
+    for (bool got = channel->opened == &channel->lane_in; got && !channel->fd_count;) {
         TRY(channel_read_socket(channel, &got));
+        got = got || (!channel->hung_up && errno == ENOMEM); // it is still there
+    }
     if (!channel->fd_count) return FAIL(TENSORD_E_PROTOCOL, "a descriptor is missing");
     *fd = channel->fds[0];
     memmove(channel->fds, channel->fds + 1, (size_t)--channel->fd_count * sizeof(int));

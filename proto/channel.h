@@ -17,8 +17,9 @@ enum { MAX_QUEUED_FDS = 320 };
 
 struct channel {
     int socket;
-    bool hung_up; // the peer has closed its end
-    bool deaf;    // the peer takes nothing more, so output is dropped
+    bool hung_up;   // the peer has closed its end
+    bool deaf;      // the peer takes nothing more, so output is dropped
+    bool owes_ring; // the kernel had no memory for a doorbell, so each flush tries again
     struct buffer out, socket_in, lane_in;
     struct buffer *opened; // holds the frame that channel_next gave last
     size_t opened_length;
@@ -47,9 +48,17 @@ bool socket_send_frame(int socket, const struct buffer *frame);
 tensord_status channel_read_socket(struct channel *channel, bool *got);
 // The next whole frame's body, valid until the next call of this; its length is 0 if there is none.
 tensord_status channel_next(struct channel *channel, struct slice *body);
+// Has the next call of that give the same frame.
+static inline void channel_put_back(struct channel *channel) { channel->opened = NULL; }
+// Makes room to receive a small frame and a doorbell without allocating.
+bool channel_reserve(struct channel *channel);
 // The descriptor of the frame just read, which the caller then owns.
 tensord_status channel_take_fd(struct channel *channel, int *fd);
 
+// Whether channel_flush has something to do once the socket can be written to.
+static inline bool channel_awaits_socket(const struct channel *channel) {
+    return channel->lane ? channel->owes_ring : buffer_length(&channel->out);
+}
 static inline bool channel_lane_has_bytes(const struct channel *channel) {
     return channel->lane && ring_has_bytes(&channel->receiving);
 }

@@ -21,10 +21,11 @@ tensord_status endpoint_address(const char *path, struct sockaddr_un *address) {
 }
 
 // Not XDG_RUNTIME_DIR: it goes at logout, and batch jobs inherit its name without the folder.
+// A passing failure of the check must not send one process to another daemon than the rest.
 static const char *temporary_folder(void) {
     const char *folder = getenv("TMPDIR");
     bool usable = folder && folder[0] == '/' && strlen(folder) <= MAX_TEMPORARY &&
-                  access(folder, W_OK | X_OK) == 0;
+                  (access(folder, W_OK | X_OK) == 0 || errno == ENOMEM || errno == EIO);
     return usable ? folder : "/tmp";
 }
 

@@ -70,6 +70,7 @@ enum op_kind {
     X(RESTORE, restore, CALL)                                                                      \
     X(TICKET, ticket, CALL)                                                                        \
     X(REDEEM, redeem, CALL)                                                                        \
+    X(SPEND, spend, CALL)                                                                          \
     X(STATS, stats, CALL)                                                                          \
     X(LIST, list, CALL)                                                                            \
     X(STOP, stop, WAITS)                                                                           \

@@ -30,6 +30,7 @@ static struct gpu {
     struct gpu_uuid uuid;
     pthread_mutex_t lock; // makes each launch follow the one before
     _Atomic(CUcontext) context;
+    CUmodule module;
     CUfunction kernel;
     CUevent launched, uploaded;
     CUstream uploads;
@@ -37,15 +38,13 @@ static struct gpu {
 } gpus[TENSORD_MAX_DEVICES];
 
 static struct {
-    pthread_once_t once;
+    pthread_mutex_t opening;
     atomic_bool is_open, is_forked;
     int count;
-    tensord_status failure;
-    char message[ERROR_CAPACITY];
     // Keeps a background thread out of the driver while that is torn down.
     pthread_rwlock_t exit_lock;
     atomic_bool is_exiting;
-} state = {PTHREAD_ONCE_INIT, .exit_lock = PTHREAD_RWLOCK_INITIALIZER};
+} state = {PTHREAD_MUTEX_INITIALIZER, .exit_lock = PTHREAD_RWLOCK_INITIALIZER};
 
 static const char *advice(CUresult result) {
     switch (result) {
@@ -103,7 +102,14 @@ static tensord_status load_driver(void) {
     return TENSORD_OK;
 }
 
-static void note_fork(void) { state.is_forked = true; }
+static void note_fork(void) {
+    state.is_forked = state.is_open;
+    pthread_mutex_init(&state.opening, NULL);
+}
+
+__attribute__((constructor)) static void watch_forks(void) {
+    pthread_atfork(NULL, NULL, note_fork);
+}
 
 static void note_exit(void) {
     if (state.is_forked) return;
@@ -114,15 +120,13 @@ static void note_exit(void) {
         pthread_rwlock_unlock(&state.exit_lock);
 }
 
-static void open_once(void) {
-    state.failure = load_driver();
-    if (state.failure) {
-        strncpy(state.message, error_message(), sizeof state.message - 1);
-        return;
-    }
-    pthread_atfork(NULL, NULL, note_fork);
-    atexit(note_exit); // after the driver's own handlers are set, so before they run
+// A failure is not remembered, since it may be for want of memory or of a descriptor.
+static tensord_status try_to_open(void) {
+    TRY(load_driver());
+    // After the driver's own handlers are set, so that it runs before them.
+    if (atexit(note_exit)) return FAIL_NOMEM();
     state.is_open = true;
+    return TENSORD_OK;
 }
 
 static tensord_status open_driver(void) {
@@ -130,8 +134,11 @@ static tensord_status open_driver(void) {
         return FAIL(TENSORD_E_DEVICE,
                     "CUDA cannot be used in a process that was forked after it had "
                     "started; use the spawn or forkserver start method");
-    pthread_once(&state.once, open_once);
-    return state.failure ? FAIL(state.failure, "%s", state.message) : TENSORD_OK;
+    if (state.is_open) return TENSORD_OK;
+    pthread_mutex_lock(&state.opening);
+    tensord_status status = state.is_open ? TENSORD_OK : try_to_open();
+    pthread_mutex_unlock(&state.opening);
+    return status;
 }
 
 bool gpu_is_usable(void) { return state.is_open && !state.is_forked; }
@@ -322,7 +329,6 @@ tensord_status gpu_follow(int device, void *stream) {
 
 // With the lock held: what has been queued on `stream` is from now on what others follow.
 static tensord_status lead(struct gpu *gpu, CUstream stream) {
-    if (!gpu->launched) TRY_CUDA(cuEventCreate, &gpu->launched, CU_EVENT_DISABLE_TIMING);
     TRY_CUDA(cuEventRecord, gpu->launched, stream);
     gpu->last_stream = stream ? stream : CU_STREAM_LEGACY;
     return TENSORD_OK;
@@ -330,9 +336,9 @@ static tensord_status lead(struct gpu *gpu, CUstream stream) {
 
 static tensord_status launch(struct gpu *gpu, CUstream stream, const struct gpu_argument *argument,
                              int64_t tiles) {
-    CUmodule module = NULL;
-    if (!gpu->kernel) TRY_CUDA(cuModuleLoadData, &module, kernel_image);
-    if (!gpu->kernel) TRY_CUDA(cuModuleGetFunction, &gpu->kernel, module, GPU_KERNEL_NAME);
+    if (!gpu->module) TRY_CUDA(cuModuleLoadData, &gpu->module, kernel_image);
+    if (!gpu->kernel) TRY_CUDA(cuModuleGetFunction, &gpu->kernel, gpu->module, GPU_KERNEL_NAME);
+    if (!gpu->launched) TRY_CUDA(cuEventCreate, &gpu->launched, CU_EVENT_DISABLE_TIMING);
     TRY(follow(gpu, stream));
     void *arguments[] = {(void *)argument};
     TRY_CUDA(cuLaunchKernel, gpu->kernel, (unsigned)tiles, 1, 1, GPU_THREADS, 1, 1, 0, stream,
@@ -360,6 +366,7 @@ tensord_status gpu_copy(int device, void *stream, bool uploads, char *to, const 
 }
 
 static tensord_status open_uploads(struct gpu *gpu) {
+    if (!gpu->launched) TRY_CUDA(cuEventCreate, &gpu->launched, CU_EVENT_DISABLE_TIMING);
     if (!gpu->uploaded) TRY_CUDA(cuEventCreate, &gpu->uploaded, CU_EVENT_DISABLE_TIMING);
     if (!gpu->uploads) TRY_CUDA(cuStreamCreate, &gpu->uploads, CU_STREAM_NON_BLOCKING);
     return TENSORD_OK;

@@ -41,8 +41,9 @@ static char *map_aligned(int fd, size_t size) {
 
 tensord_status memfd_map(int fd, int64_t size, char **base) {
     struct stat file;
-    int seals = fcntl(fd, F_GET_SEALS);
-    if (seals < 0 || !(seals & F_SEAL_SHRINK) || fstat(fd, &file) || file.st_size < size)
+    int seals = fcntl(fd, F_GET_SEALS); // first, so that the size can no longer shrink
+    if (fstat(fd, &file)) return FAIL_ERRNO(TENSORD_E_SYSTEM, "cannot examine shared memory");
+    if (seals < 0 || !(seals & F_SEAL_SHRINK) || file.st_size < size)
         return FAIL(TENSORD_E_PROTOCOL, "the descriptor is not a sealed memfd of %s", BYTES(size));
     char *mapped = size % HUGE_PAGE
                        ? mmap(NULL, (size_t)size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0)

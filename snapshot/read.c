@@ -28,7 +28,7 @@ struct file {
 static void file_free(struct file *file) {
     node_list_free(&file->trees);
     extents_free(&file->extents);
-    if (file->zone.chunk_size) msgpack_zone_destroy(&file->zone);
+    if (file->zone.chunk_list.head) msgpack_zone_destroy(&file->zone);
     free(file->index);
     free(file->homes);
 }

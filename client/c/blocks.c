@@ -29,11 +29,14 @@ static void block_destroy(struct storage *storage) {
     pthread_mutex_lock(&store->lock);
     struct held_block **listed = tfind(block, &store->blocks, by_range);
     if (listed && *listed == block) tdelete(block, &store->blocks, by_range);
-    bool may_be_in_use = (storage->device || block->pinned_by) && gpu_is_usable();
-    if (may_be_in_use) reaper_add(store, block);
-    else block_release(block);
+    if ((storage->device || block->pinned_by) && gpu_is_usable()) {
+        reaper_add(store, block);
+        reaper_unlock(store);
+        return;
+    }
+    block_release(block);
     pthread_mutex_unlock(&store->lock);
-    if (!may_be_in_use) store_unuse(store);
+    store_unuse(store);
 }
 
 tensord_store *block_holder(struct storage *storage) {
@@ -90,7 +93,8 @@ tensord_status blocks_adopt(struct call *call) {
     tensord_status status = TENSORD_OK;
     pthread_mutex_lock(&call->store->lock);
     for (size_t at = 0; at < call->grant_count && !status; at++)
-        if (call->grants[at].segment) status = adopt(call, &call->grants[at]);
+        if (call->grants[at].segment && !call->grants[at].block)
+            status = adopt(call, &call->grants[at]);
     if (status) mappings_trim(call->store);
     pthread_mutex_unlock(&call->store->lock);
     return status;

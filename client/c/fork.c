@@ -53,8 +53,10 @@ static void before_fork(void) {
         store->epoch++;
         store->child_socket = -1;
 
-        if (store->greeted && (store->failure || announce_fork(store)))
-            store->frozen_epoch = store->epoch;
+        if (!store->greeted || (!store->failure && !announce_fork(store))) continue;
+        store->frozen_epoch = store->epoch;
+        if (!store->failure) // for the child
+            snprintf(store->failure_message, sizeof store->failure_message, "%s", error_message());
     }
 }
 
@@ -72,7 +74,8 @@ static void settle_parent(tensord_store *store) {
 }
 
 static void introduce_self(int socket) {
-    CLEANUP(buffer_free) struct buffer notice = {0};
+    char room[64];
+    struct buffer notice = {room, .capacity = sizeof room};
     struct writer writer;
     request_begin(&writer, &notice, 0, OP_INTRODUCE, 1);
     write_int(&writer, getpid());
@@ -99,8 +102,8 @@ static void settle_child(tensord_store *store) {
     if (store->child_socket >= 0) {
         introduce_self(store->child_socket);
     } else if (!store->failure) {
-        error_set("the connection to %s could not be passed on in a fork; connect again",
-                  QUOTED(store->socket));
+        error_set("the connection to %s could not be passed on in a fork (%s); connect again",
+                  QUOTED(store->socket), store->greeted ? store->failure_message : "it was new");
         store_fail(store, TENSORD_E_DISCONNECTED);
     }
     reaper_forget(store);

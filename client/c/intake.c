@@ -73,11 +73,8 @@ static bool goes_inline(const struct intaker *intaker) {
 // Two connections to one daemon share data the way two processes do.
 static tensord_status pass_over(tensord_store *store, tensord_value *value,
                                 struct snapshot *snapshot) {
-    AUTO_FREE void *ticket = NULL;
-    size_t length = 0;
     AUTO_VALUE tensord_value *ours = NULL;
-    TRY(tensord_ticket(value, &ticket, &length));
-    TRY(tensord_redeem(store, ticket, length, &ours));
+    TRY(value_pass(value, store, &ours));
     return value_snapshot(ours, snapshot);
 }
 

@@ -56,14 +56,16 @@ tensord_status tensord_name(tensord_store *store, const char *name, const char *
                             tensord_value *data, tensord_value **stored) {
     AUTO_SNAPSHOT struct snapshot tree = {0};
     AUTO_CALL struct call *call = NULL;
-    TRY(call_about(store, OP_PUT, name, 2, &call));
-    TRY(board_ensure(store)); // now, since nothing should fail once the name is replaced
+    AUTO_VALUE tensord_value *made = NULL;
+    TRY(call_about(store, OP_PUT, name, 3, &call));
     TRY(intake_value(store, INTAKE_OWN, data, &tree));
     TRY(blocks_publish(store, tree.node));
     write_string(&call->writer, tag ? tag : "");
     write_source(call, &tree);
+    write_bool(&call->writer, true); // the reply need not repeat it
+    if (stored) TRY(value_prepare(call, tree.node, &made));
     TRY(call_run(&call));
-    return stored ? value_from_record(call, false, tree.node, stored) : TENSORD_OK;
+    return stored ? value_attach(call, made, stored) : TENSORD_OK;
 }
 
 tensord_status tensord_put(tensord_store *store, const char *name, tensord_value *data,

@@ -7,6 +7,7 @@
 struct tensord_queue {
     tensord_value *value;
     struct lease consumer;
+    struct call *_Atomic kept; // gets whose reply there was no memory to read
 };
 
 tensord_status tensord_queue_new(tensord_store *store, const char *name,
@@ -18,8 +19,7 @@ tensord_status tensord_queue_new(tensord_store *store, const char *name,
     write_int(&call->writer, options->maxsize);
     write_int(&call->writer, options->producers);
     write_int(&call->writer, options->subscribers);
-    TRY(call_run(&call));
-    return value_from_record(call, false, NULL, value);
+    return service_make(&call, value);
 }
 
 tensord_status tensord_queue_open(tensord_value *value, tensord_queue **queue) {
@@ -33,6 +33,7 @@ tensord_status tensord_queue_open(tensord_value *value, tensord_queue **queue) {
 
 void tensord_queue_close(tensord_queue *queue) {
     if (!queue) return;
+    calls_drop_kept(queue->kept);
     hold_unref(queue->consumer.hold);
     tensord_free(queue->value);
     free(queue);
@@ -65,7 +66,9 @@ tensord_status tensord_queue_get(tensord_queue *queue, tensord_value **item) {
     AUTO_CALL struct call *call = NULL;
     TRY(call_new(queue->value->store, OP_POP, 1, &call));
     write_uint(&call->writer, consumer);
+    call_resume(&queue->kept, &call);
     tensord_status status = service_wait(&call, "an item");
+    if (call && call->is_ahead) call_keep(&queue->kept, &call);
     if (!call || !next_is(&call->value, MSGPACK_OBJECT_ARRAY)) {
         if (!status) *item = NULL;
         return status;

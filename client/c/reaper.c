@@ -43,18 +43,18 @@ static void reap_dropped(tensord_store *store) {
 }
 
 // Returns whether any device segment is idle.
-static bool unmap_idle(tensord_store *store) {
+static bool unmap_idle(tensord_store *store, bool at_once) {
     bool is_idle = false;
     for (struct mapping **link = &store->mappings; *link; link = &(*link)->next) {
         struct mapping *mapping = *link;
         if (!mapping->device || mapping->users) continue;
         is_idle = true;
-        if (!store->closed && host_now() - mapping->idle_since < IDLE_NANOSECONDS) continue;
+        if (!at_once && host_now() - mapping->idle_since < IDLE_NANOSECONDS) continue;
         *link = mapping->next;
         pthread_mutex_unlock(&store->lock);
         mapping_free(mapping);
         pthread_mutex_lock(&store->lock);
-        unmap_idle(store); // from the start, since the list may have changed
+        unmap_idle(store, at_once); // from the start, since the list may have changed
         break;
     }
     return is_idle;
@@ -66,7 +66,7 @@ static void *reap(void *argument) {
     pthread_mutex_lock(&store->lock);
     reaper->is_in_driver = true;
     for (int64_t busy = host_now();;) {
-        bool has_idle = !reaper->pauses && unmap_idle(store);
+        bool has_idle = !reaper->pauses && unmap_idle(store, store->closed);
         if (reaper->dropped && !reaper->pauses) {
             reap_dropped(store);
             busy = host_now();
@@ -87,7 +87,6 @@ static void *reap(void *argument) {
     return NULL;
 }
 
-// If no thread can be had, the next call tries again.
 static void rouse(tensord_store *store) {
     struct reaper *reaper = &store->reaper;
     pthread_t thread;
@@ -96,6 +95,27 @@ static void rouse(tensord_store *store) {
     pthread_detach(thread);
     store_use(store);
     reaper->is_running = true;
+}
+
+// The program may never call again, so the work cannot be left for later.
+void reaper_unlock(tensord_store *store) {
+    struct reaper *reaper = &store->reaper;
+    if (reaper->is_running) {
+        pthread_mutex_unlock(&store->lock);
+        return;
+    }
+    store_use(store);
+    reaper->is_running = reaper->is_in_driver = true;
+    for (bool goes_on = true; goes_on && reaper->dropped && !reaper->pauses;) {
+        uint64_t rounds = reaper->rounds;
+        reap_dropped(store);
+        unmap_idle(store, true);
+        goes_on = reaper->rounds != rounds;
+    }
+    reaper->is_running = reaper->is_in_driver = false;
+    pthread_cond_broadcast(&reaper->progress);
+    pthread_mutex_unlock(&store->lock);
+    store_unuse(store);
 }
 
 void reaper_add(tensord_store *store, struct held_block *block) {
@@ -140,6 +160,7 @@ void tensord_pause_reclaiming(tensord_store *store, bool pauses) {
     pthread_mutex_lock(&store->lock);
     reaper->pauses += pauses ? 1 : -(reaper->pauses > 0);
     while (pauses && reaper->is_in_driver) nap(store, &reaper->progress);
+    if (reaper->dropped) rouse(store);
     pthread_cond_signal(&reaper->has_work);
     pthread_mutex_unlock(&store->lock);
     runtime_resume(paused);

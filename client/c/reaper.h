@@ -7,8 +7,10 @@
 
 #include "client/c/blocks.h"
 
-// These two need the store's lock.
+// These three need the store's lock.
 void reaper_add(tensord_store *store, struct held_block *block);
+// Lets go of it after reaper_add. If no thread could be had, it does that thread's work first.
+void reaper_unlock(tensord_store *store);
 // In the child of a fork, which cannot have queued anything.
 void reaper_forget(tensord_store *store);
 

@@ -7,12 +7,18 @@ enum { NAP_MICROSECONDS = 200 };
 tensord_status service_request(tensord_store *store, enum op op, const char *name, bool exist_ok,
                                size_t more, struct call **call) {
     if (name) TRY(name_check(name, strlen(name)));
-    TRY(board_ensure(store)); // now, since nothing should fail once the name is taken
     TRY(call_new(store, op, 2 + more, call));
     if (name) write_string(&(*call)->writer, name);
     else write_nil(&(*call)->writer);
     write_bool(&(*call)->writer, exist_ok);
     return TENSORD_OK;
+}
+
+tensord_status service_make(struct call **call, tensord_value **value) {
+    AUTO_VALUE tensord_value *made = NULL;
+    TRY(value_prepare(*call, NULL, &made));
+    TRY(call_run(call));
+    return value_attach(*call, made, value);
 }
 
 tensord_status service_call(tensord_value *service, enum op op, size_t more, struct call **call) {
@@ -30,6 +36,7 @@ tensord_status service_wait(struct call **call, const char *awaited) {
 static tensord_status ask_for_lease(tensord_value *service, enum op op, struct hold **hold) {
     AUTO_CALL struct call *call = NULL;
     TRY(service_call(service, op, 0, &call));
+    TRY(call_expect_holds(call, 1));
     service->store->has_leases = true;
     TRY(call_run(&call));
     return call_take_hold(call, &call->value, hold);

@@ -6,6 +6,8 @@
 // Begins the call that makes one. `name` may be NULL. `more` arguments follow.
 tensord_status service_request(tensord_store *store, enum op op, const char *name, bool exist_ok,
                                size_t more, struct call **call);
+// Runs that call.
+tensord_status service_make(struct call **call, tensord_value **value);
 // Begins a call whose first argument is the service.
 tensord_status service_call(tensord_value *service, enum op op, size_t more, struct call **call);
 // call_run, with a message that says what a timeout was spent waiting for.

@@ -154,8 +154,10 @@ static tensord_status write_trees(struct call *call, const struct image *image,
 static tensord_status restore(tensord_store *store, const char *name, const struct image *image,
                               tensord_value **value) {
     AUTO_CALL struct call *call = NULL;
-    TRY(board_ensure(store));
-    TRY(call_new(store, OP_RESTORE, 7, &call));
+    AUTO_VALUE tensord_value *made = NULL;
+    TRY(call_new(store, OP_RESTORE, 8, &call));
+    if (value)
+        TRY(value_prepare(call, image->kind == TENSORD_DICT ? image->trees.nodes[0] : NULL, &made));
     if (name) write_string(&call->writer, name);
     else write_nil(&call->writer);
     write_uint(&call->writer, image->kind);
@@ -168,10 +170,11 @@ static tensord_status restore(tensord_store *store, const char *name, const stru
     write_list(&call->writer, (size_t)image->list_count);
     for (int at = 0; at < image->list_count; at++)
         write_uint(&call->writer, call->blocks.name(&call->blocks, image->lists[at].block));
+    write_bool(&call->writer, true); // the reply need not repeat the tree
     if (!status) status = call_run(&call);
     for (int at = 0; at < image->trees.count; at++) snapshot_free(&kept[at]);
     TRY(status);
-    return value ? value_from_record(call, false, NULL, value) : TENSORD_OK;
+    return value ? value_attach(call, made, value) : TENSORD_OK;
 }
 
 static void close_file(const int *fd) {

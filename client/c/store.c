@@ -25,7 +25,7 @@ tensord_status store_check_alive(tensord_store *store) {
 }
 
 void hold_release_locked(tensord_store *store, uint64_t id, uint64_t epoch) {
-    if (epoch >= store->frozen_epoch) notice_send(store, OP_RELEASE, 1, &id);
+    if (epoch >= store->frozen_epoch) release_send(store, id);
 }
 
 void hold_unref(struct hold *hold) {

@@ -45,6 +45,9 @@ struct tensord_store {
     struct call *calls; // sent and not answered
     bool has_reader;    // a waiting thread reads the channel for all of them
     bool has_courier;
+    bool is_starved;       // of the memory for the next reply
+    size_t hold_count;     // granted, and their release not queued yet
+    struct buffer overdue; // ids whose release could not be queued; it has room for them all
     bool writing; // a thread is writing to private blocks, which requests must not see half done
 
     struct reaper reaper;

@@ -44,8 +44,11 @@ tensord_status tensord_set_extra(tensord_value *batch, const char *name,
     struct node *leaf = NULL;
     TRY(leaf_of(array, &given));
     struct shape shape = shape_from(given->ndim, given->shape);
-    TRY(extras_add(&batch->extras, name, given->dtype, &shape, &leaf));
-    return local_read(batch->store, array, given->dtype, leaf->data);
+    AUTO_NODE struct node *extras = batch->extras ? node_ref(batch->extras) : NULL;
+    TRY(extras_add(&extras, name, given->dtype, &shape, &leaf));
+    TRY(local_read(batch->store, array, given->dtype, leaf->data));
+    node_replace(&batch->extras, node_take(&extras));
+    return TENSORD_OK;
 }
 
 tensord_status order_finish(struct order *order, bool waits, bool *is_there) {
@@ -69,6 +72,7 @@ static void drop_orders(tensord_stream *stream, bool waits) {
     for (; stream->count; stream->count--) {
         struct order *order = order_at(stream, stream->count - 1);
         if (waits && order->call && order->call->is_ahead) waits = !call_exchange(&order->call);
+        if (stream->kind->salvage) stream->kind->salvage(stream, &order->call);
         order_clear(order);
     }
 }
@@ -113,8 +117,10 @@ static tensord_status collect_first(tensord_stream *stream, bool waits) {
     AUTO_VALUE tensord_value *made = NULL;
     TRY(stream->kind->collect(stream, order, waits, &made));
     if (!made) return TENSORD_OK;
-    call_drop(&order->call);
-    order->call = NULL;
+    if (order->call && !order->call->is_resumable) {
+        call_drop(&order->call);
+        order->call = NULL;
+    }
     if (order->extras) made->extras = node_take(&order->extras);
     return destination_send(&stream->destination, made, &order->batch);
 }

@@ -29,6 +29,8 @@ struct stream_kind {
     void (*taken)(tensord_stream *stream);
     void (*ended)(tensord_stream *stream);
     void (*destroy)(tensord_stream *stream);
+    // May take over the call of an order that is dropped, where that would lose rows. May be NULL.
+    void (*salvage)(tensord_stream *stream, struct call **call);
 };
 
 struct destination {

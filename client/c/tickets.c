@@ -22,51 +22,77 @@ static void write_places(struct writer *writer, const tensord_value *value, size
     for (size_t at = 0; at < depth; at++) write_string(writer, value->key[at]);
 }
 
-static tensord_status issue(tensord_value *value, bool readonly, void **ticket, size_t *length) {
+struct issue {
+    tensord_value *value;
+    bool readonly;
+    tensord_value *root;
+    uint64_t number;
+    struct buffer frame;
+};
+
+static void issue_free(struct issue *issue) {
+    tensord_free(issue->root);
+    buffer_free(&issue->frame);
+}
+
+static tensord_status write_ticket(struct issue *issue) {
+    struct writer writer;
+    issue->frame.end = 0;
+    frame_begin(&writer, &issue->frame);
+    write_list(&writer, 4);
+    write_uint(&writer, issue->number);
+    write_bool(&writer, issue->root);
+    write_bool(&writer, issue->readonly);
+    values_lock();
+    if (issue->root) write_places(&writer, issue->value, 0);
+    else write_list(&writer, 0);
+    values_unlock();
+    return frame_end(&writer);
+}
+
+static tensord_status make_ticket(struct issue *issue) {
+    tensord_value *value = issue->value;
     if (!value->store) return FAIL(TENSORD_E_VALUE, "only data that is in a store can be sent");
     AUTO_SNAPSHOT struct snapshot tree = {0};
     if (!value_is_service(value)) {
         TRY(value_snapshot(value, &tree));
         TRY(blocks_publish(value->store, tree.node));
     }
-    AUTO_VALUE tensord_value *root = value_attached_root(value);
-    if (readonly && !value->readonly && !root && tree.node) { // the daemon flags a record's leaves
+    issue->root = value_attached_root(value);
+    // The daemon flags a record's leaves.
+    if (issue->readonly && !value->readonly && !issue->root && tree.node) {
         struct node *flagged = NULL;
         TRY(tree_flagged(tree.node, TENSORD_READONLY, &flagged));
         snapshot_free(&tree);
         tree = (struct snapshot){.node = flagged};
     }
+    issue->number = UINT64_MAX; // a first draft, so that the ticket needs no memory once it exists
+    TRY(write_ticket(issue));
     AUTO_CALL struct call *call = NULL;
     TRY(call_new(value->store, OP_TICKET, 2, &call));
-    write_bool(&call->writer, root);
-    if (root) write_uint(&call->writer, root->attachment->record->id);
+    write_bool(&call->writer, issue->root);
+    if (issue->root) write_uint(&call->writer, issue->root->attachment->record->id);
     else write_source(call, &tree);
     TRY(call_run(&call));
+    issue->number = read_uint(&call->value);
+    return write_ticket(issue);
+}
 
-    CLEANUP(buffer_free) struct buffer frame = {0};
-    struct writer writer;
-    frame_begin(&writer, &frame);
-    write_list(&writer, 4);
-    write_uint(&writer, read_uint(&call->value));
-    write_bool(&writer, root);
-    write_bool(&writer, readonly);
-    values_lock();
-    if (root) write_places(&writer, value, 0);
-    else write_list(&writer, 0);
-    values_unlock();
-    TRY(frame_end(&writer));
-    *ticket = frame.data;
-    *length = frame.end;
-    frame.data = NULL;
+static tensord_status hand_out(tensord_value *value, bool readonly, void **ticket, size_t *length) {
+    CLEANUP(issue_free) struct issue issue = {value, readonly};
+    TRY(make_ticket(&issue));
+    *ticket = issue.frame.data;
+    *length = issue.frame.end;
+    issue.frame.data = NULL;
     return TENSORD_OK;
 }
 
 tensord_status tensord_ticket(tensord_value *value, void **ticket, size_t *length) {
-    return issue(value, value->readonly, ticket, length);
+    return hand_out(value, value->readonly, ticket, length);
 }
 
 tensord_status tensord_ticket_readonly(tensord_value *value, void **ticket, size_t *length) {
-    return issue(value, true, ticket, length);
+    return hand_out(value, true, ticket, length);
 }
 
 static tensord_status enter_member(tensord_value *value, int64_t member, tensord_value **inner) {
@@ -104,9 +130,10 @@ static tensord_status redeem(tensord_store *store, struct slice body, msgpack_zo
     TRY(read_end(&fields, "ticket"));
 
     AUTO_CALL struct call *call = NULL;
-    TRY(call_new(store, OP_REDEEM, 2, &call));
+    TRY(call_new(store, OP_REDEEM, 3, &call));
     write_uint(&call->writer, number);
     write_bool(&call->writer, readonly);
+    write_bool(&call->writer, true); // it is spent only once it has been opened
     TRY(call_run(&call));
     AUTO_VALUE tensord_value *opened = NULL;
     if (attached) {
@@ -122,6 +149,10 @@ static tensord_status redeem(tensord_store *store, struct slice body, msgpack_zo
         tensord_free(opened);
         opened = inner;
     }
+    AUTO_CALL struct call *spending = NULL;
+    TRY(call_new(store, OP_SPEND, 1, &spending));
+    write_uint(&spending->writer, number);
+    TRY(call_run(&spending));
     *value = value_ref(opened);
     return TENSORD_OK;
 }
@@ -135,4 +166,14 @@ tensord_status tensord_redeem(tensord_store *store, const void *ticket, size_t l
     tensord_status status = redeem(store, body, &zone, value);
     msgpack_zone_destroy(&zone);
     return status;
+}
+
+tensord_status value_pass(tensord_value *value, tensord_store *store, tensord_value **passed) {
+    CLEANUP(issue_free) struct issue issue = {value, value->readonly};
+    AUTO_CALL struct call *spending = NULL;
+    TRY(call_new(value->store, OP_SPEND, 1, &spending));
+    TRY(call_expect_number(spending));
+    TRY(make_ticket(&issue));
+    tensord_status status = tensord_redeem(store, issue.frame.data, issue.frame.end, passed);
+    return status ? call_undo(&spending, issue.number, status) : TENSORD_OK;
 }

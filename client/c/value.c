@@ -100,15 +100,23 @@ tensord_status board_ensure(tensord_store *store) {
     return TENSORD_OK;
 }
 
+// Reads what comes before a record's tree, and leaves `*record` at its hold.
+static struct reader read_attachment(struct call *call, struct reader *record,
+                                     struct attachment *attachment) {
+    struct reader fields = *record = read_list(&call->value);
+    read_uint(&fields);
+    attachment->slot = (int)(read_uint(&fields) % BOARD_WORDS);
+    attachment->revision = read_uint(&fields);
+    attachment->seen = attachment->version = read_uint(&fields);
+    return fields;
+}
+
 tensord_status value_from_record(struct call *call, bool readonly, const struct node *similar,
                                  tensord_value **value) {
     TRY(board_ensure(call->store));
-    struct reader fields = read_list(&call->value);
-    struct reader record = fields;
-    read_uint(&fields);
-    struct attachment attachment = {.slot = (int)(read_uint(&fields) % BOARD_WORDS)};
-    attachment.revision = read_uint(&fields);
-    attachment.seen = attachment.version = read_uint(&fields);
+    struct reader record;
+    struct attachment attachment = {0};
+    struct reader fields = read_attachment(call, &record, &attachment);
     AUTO_VALUE tensord_value *made = NULL;
     TRY(value_from_tree(call, &fields, similar, &made));
     made->readonly = readonly;
@@ -118,6 +126,27 @@ tensord_status value_from_record(struct call *call, bool readonly, const struct 
     memcpy(made->attachment, &attachment, sizeof attachment);
     TRY(call_take_hold(call, &record, &made->attachment->record));
     *value = value_ref(made);
+    return TENSORD_OK;
+}
+
+tensord_status value_prepare(struct call *call, struct node *tree, tensord_value **value) {
+    TRY(board_ensure(call->store));
+    TRY(call_expect_holds(call, 2));
+    if (tree) node_ref(tree);
+    else TRY(dict_new(0, NULL, NULL, &tree));
+    TRY(value_new(call->store, tree, value));
+    return ((*value)->attachment = calloc(1, sizeof(struct attachment))) ? TENSORD_OK
+                                                                         : FAIL_NOMEM();
+}
+
+tensord_status value_attach(struct call *call, tensord_value *prepared, tensord_value **value) {
+    struct reader record;
+    struct reader fields = read_attachment(call, &record, prepared->attachment);
+    TRY(call_take_hold(call, &record, &prepared->attachment->record));
+    TRY(call_take_hold(call, &fields, &prepared->kept));
+    if (!skip_nil(&fields)) read_list(&fields);
+    if (fields.left) prepared->kind = (tensord_kind)read_uint(&fields);
+    *value = value_ref(prepared);
     return TENSORD_OK;
 }
 
@@ -308,6 +337,7 @@ static tensord_status commit(tensord_value *root, uint64_t revision, struct snap
     write_uint(&call->writer, root->attachment->record->id);
     write_uint(&call->writer, revision);
     write_source(call, tree);
+    TRY(call_expect_holds(call, 1));
     TRY(call_run(&call));
     struct reader fields = read_list(&call->value);
     TRY(call_take_hold(call, &fields, &tree->kept));

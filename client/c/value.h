@@ -95,6 +95,15 @@ tensord_status value_from_tree(struct call *call, struct reader *fields, const s
 tensord_status value_from_record(struct call *call, bool readonly, const struct node *similar,
                                  tensord_value **value);
 
+// A call that makes a record changes the store, so nothing may fail after it. value_prepare makes
+// the handle beforehand, on the tree that is sent, or with NULL for a service. value_attach ends
+// it.
+tensord_status value_prepare(struct call *call, struct node *tree, tensord_value **value);
+tensord_status value_attach(struct call *call, tensord_value *prepared, tensord_value **value);
+
+// Opens a value through another connection to its daemon, by way of a ticket.
+tensord_status value_pass(tensord_value *value, tensord_store *store, tensord_value **passed);
+
 // Maps the board on which attached values watch for changes.
 tensord_status board_ensure(tensord_store *store);
 

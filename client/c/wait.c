@@ -47,6 +47,7 @@ static bool read_for_all(struct wait *wait, int64_t until, bool polls) {
     tensord_store *store = wait->store;
     struct channel *channel = &store->channel;
     channel_flush(channel);
+    short events = channel_awaits_socket(channel) ? POLLIN | POLLOUT : POLLIN;
     store->has_reader = true;
     pthread_mutex_unlock(&store->lock);
     if (polls) poll_lane(channel);
@@ -56,13 +57,13 @@ static bool read_for_all(struct wait *wait, int64_t until, bool polls) {
         int64_t left = until - host_now();
         struct timespec timeout = {.tv_nsec = left > 0 ? left : 0};
         if (channel_doze(channel))
-            ready = ppoll(&(struct pollfd){channel->socket, POLLIN, 0}, 1, &timeout, NULL);
+            ready = ppoll(&(struct pollfd){channel->socket, events, 0}, 1, &timeout, NULL);
         channel_wake(channel);
     }
     pthread_mutex_lock(&store->lock);
     for (bool got = ready > 0; got; got &= !channel->lane) {
         tensord_status status = channel_read_socket(channel, &got);
-        if (status) store_fail(store, status);
+        if (status && status != TENSORD_E_NOMEM) store_fail(store, status);
     }
     calls_receive(store);
     store->has_reader = false;
@@ -93,6 +94,7 @@ static tensord_status await(struct wait *wait, struct call *call) {
     bool cancelled = !waits_for_others(call);
     int64_t next_check = host_now() + SLICE_NANOSECONDS;
     for (bool polls = true;; polls = buffer_length(&store->channel.lane_in)) {
+        if (store->is_starved) return FAIL_NOMEM();
         int64_t until = next_check < wait->deadline ? next_check : wait->deadline;
         bool signalled = false;
         if (store->has_reader) sleep_until(wait, until);
@@ -119,11 +121,32 @@ static tensord_status await(struct wait *wait, struct call *call) {
     }
 }
 
+static bool has_unsent(const tensord_store *store) {
+    return buffer_length(&store->channel.out) || store->channel.owes_ring || store->overdue.end;
+}
+
 static bool needs_courier(const tensord_store *store) {
     if (store->failure) return false;
     for (const struct call *call = store->calls; call; call = call->next)
         if (call->state == CALL_ABANDONED) return true;
-    return buffer_length(&store->channel.out) && store->channel.lane;
+    return store->channel.lane && has_unsent(store);
+}
+
+static bool queue_notice(tensord_store *store, enum op op, size_t count,
+                         const uint64_t *arguments) {
+    struct writer writer;
+    request_begin(&writer, &store->channel.out, 0, op, count);
+    for (size_t at = 0; at < count; at++) write_uint(&writer, arguments[at]);
+    if (writer.status) frame_cancel(&writer); // and leaves the thread's last error alone
+    return !writer.status && !frame_end(&writer);
+}
+
+static void queue_overdue(tensord_store *store) {
+    struct buffer *overdue = &store->overdue;
+    for (uint64_t id = 0; overdue->end; overdue->end -= sizeof id, store->hold_count--) {
+        memcpy(&id, overdue->data + overdue->end - sizeof id, sizeof id);
+        if (!queue_notice(store, OP_RELEASE, 1, &id)) return;
+    }
 }
 
 static void *run_courier(void *argument) {
@@ -132,8 +155,11 @@ static void *run_courier(void *argument) {
     pthread_mutex_lock(&store->lock);
     while (needs_courier(store)) {
         int64_t until = host_now() + SLICE_NANOSECONDS;
-        if (store->has_reader) sleep_until(&wait, until);
-        else read_for_all(&wait, until, false);
+        if (store->is_starved && !store->has_reader) calls_receive(store);
+        if (store->has_reader || store->is_starved) sleep_until(&wait, until);
+        else if (needs_courier(store)) read_for_all(&wait, until, false);
+        channel_flush(&store->channel);
+        queue_overdue(store);
         channel_flush(&store->channel);
     }
     store->has_courier = false;
@@ -158,24 +184,63 @@ tensord_status lane_ensure(tensord_store *store) {
                                                   : channel_offer_lane(&store->channel);
 }
 
-void notice_send(tensord_store *store, enum op op, size_t count, const uint64_t *arguments) {
-    if (store->channel.deaf) return;
-    struct writer writer;
-    request_begin(&writer, &store->channel.out, 0, op, count);
-    for (size_t at = 0; at < count; at++) write_uint(&writer, arguments[at]);
-    // Without a lane it stays queued for the next call.
-    if (frame_end(&writer) || lane_ensure(store)) return;
+// Without a lane, what is queued stays for the next call.
+static void send_queued(tensord_store *store) {
+    if (lane_ensure(store)) return;
     channel_flush(&store->channel);
-    if (buffer_length(&store->channel.out)) send_courier(store);
+    if (has_unsent(store)) send_courier(store);
+}
+
+void notice_send(tensord_store *store, enum op op, size_t count, const uint64_t *arguments) {
+    if (!store->channel.deaf && queue_notice(store, op, count, arguments)) send_queued(store);
+}
+
+bool releases_reserve(tensord_store *store, size_t more) {
+    struct buffer *overdue = &store->overdue;
+    size_t bytes = (store->hold_count + more) * sizeof(uint64_t);
+    return bytes <= overdue->capacity || buffer_reserve(overdue, bytes - overdue->end);
+}
+
+void release_send(tensord_store *store, uint64_t id) {
+    struct buffer *overdue = &store->overdue;
+    if (store->channel.deaf) return;
+    if (queue_notice(store, OP_RELEASE, 1, &id)) {
+        store->hold_count--;
+    } else if (buffer_reserve(overdue, sizeof id)) {
+        memcpy(overdue->data + overdue->end, &id, sizeof id);
+        overdue->end += sizeof id;
+    }
+    send_queued(store);
+}
+
+// A request that is sent can be answered: no reply is stuck before its own, which has room.
+static tensord_status make_room(tensord_store *store, const struct call *call) {
+    if (store->is_starved) calls_receive(store);
+    if (store->overdue.end) queue_overdue(store);
+    bool has_room = !store->is_starved && channel_reserve(&store->channel) &&
+                    releases_reserve(store, SPARE_RELEASES) &&
+                    buffer_reserve(&store->channel.out, call->frame.end);
+    return has_room ? TENSORD_OK : FAIL_NOMEM();
+}
+
+// A daemon that has turned a fork's child away may have said why, but nobody has read that yet.
+static tensord_status open_lane(const struct call *call) {
+    tensord_store *store = call->store;
+    tensord_status status = lane_ensure(store);
+    if (status != TENSORD_E_DISCONNECTED || store->has_reader) return status;
+    bool got = false;
+    if (!channel_read_socket(&store->channel, &got) && got) calls_receive(store);
+    TRY(check_open(call));
+    return FAIL(status, "%s; if it still runs, its log says why", error_message());
 }
 
 static tensord_status send_request(struct wait *wait, struct call *call) {
     tensord_store *store = wait->store;
     while (store->writing) sleep_until(wait, host_now() + SLICE_NANOSECONDS);
     TRY(check_open(call));
-    TRY(lane_ensure(store));
+    TRY(open_lane(call));
+    TRY(make_room(store, call));
     struct buffer *out = &store->channel.out;
-    if (!buffer_reserve(out, call->frame.end)) return FAIL_NOMEM();
     if (op_infos[call->op].kind == OP_SENDS_FD)
         TRY(channel_send_fd(&store->channel, call->sent_fd));
     memcpy(out->data + out->end, call->frame.data, call->frame.end);
@@ -199,7 +264,8 @@ static bool abandon_locked(struct call *call) {
 // With the lock held: takes in the replies that are in the lane, without a system call.
 static bool has_answer(struct call *call) {
     tensord_store *store = call->store;
-    if (call->state == CALL_SENT && !store->has_reader && channel_lane_has_bytes(&store->channel))
+    if (call->state == CALL_SENT && !store->has_reader &&
+        (store->is_starved || channel_lane_has_bytes(&store->channel)))
         calls_receive(store);
     return call->state == CALL_ANSWERED;
 }
@@ -224,7 +290,7 @@ tensord_status call_send(struct call *call) {
     struct wait wait = {call->store, .has_runtime = true};
     pthread_mutex_lock(&call->store->lock);
     tensord_status status = send_request(&wait, call);
-    if (buffer_length(&call->store->channel.out)) send_courier(call->store);
+    if (has_unsent(call->store)) send_courier(call->store);
     wait_unlock(&wait);
     return status;
 }
@@ -240,7 +306,8 @@ tensord_status call_exchange(struct call **pointer) {
     pthread_mutex_lock(&store->lock);
     tensord_status status = call->is_ahead ? check_open(call) : send_request(&wait, call);
     if (!status && !has_answer(call)) status = await(&wait, call);
-    if (abandon_locked(call)) *pointer = NULL;
+    if (status == TENSORD_E_NOMEM && call->is_resumable) call->is_ahead = call->state == CALL_SENT;
+    else if (abandon_locked(call)) *pointer = NULL;
     wait_unlock(&wait);
     if (!*pointer) store_unuse(store);
     return status;

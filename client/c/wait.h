@@ -11,4 +11,9 @@ bool call_abandon(struct call *call);
 
 // These need the store's lock. A notice never waits.
 void notice_send(tensord_store *store, enum op op, size_t count, const uint64_t *arguments);
+void release_send(tensord_store *store, uint64_t id);
+// Makes sure that the holds so far and `more` can be released without allocating. Each call makes
+// room for a few.
+enum { SPARE_RELEASES = 16 };
+bool releases_reserve(tensord_store *store, size_t more);
 tensord_status lane_ensure(tensord_store *store);

@@ -115,6 +115,18 @@ static tensord_status launch_write(struct write *write, bool *overlaps) {
                          (write->source_is_outside && on_gpu(write->source.node)));
 }
 
+// Writes the leaves on the host, and has the daemon announce a new version.
+static tensord_status finish_in_daemon(struct write *write) {
+    if (on_host(write->target.node)) return write_through_daemon(write);
+    AUTO_VALUE tensord_value *root = value_attached_root(write->value);
+    if (!root) return TENSORD_OK;
+    static const struct index whole;
+    CLEANUP(write_free) struct write nothing = {write->value, .index = &whole};
+    TRY(dict_new(0, NULL, NULL, &nothing.target.node));
+    nothing.source.node = node_ref(nothing.target.node);
+    return write_through_daemon(&nothing);
+}
+
 // The GPU's part comes first, so that it is complete when the daemon announces a new version.
 static tensord_status write_on_device(struct write *write) {
     tensord_store *store = write->value->store;
@@ -127,14 +139,9 @@ static tensord_status write_on_device(struct write *write) {
         TRY(copy_source(write));
         TRY(launch_write(write, &overlaps));
     }
-    if (on_host(write->target.node)) return write_through_daemon(write);
-    AUTO_VALUE tensord_value *root = value_attached_root(write->value);
-    if (!root) return TENSORD_OK;
-    static const struct index whole;
-    CLEANUP(write_free) struct write nothing = {write->value, .index = &whole};
-    TRY(dict_new(0, NULL, NULL, &nothing.target.node));
-    nothing.source.node = node_ref(nothing.target.node);
-    return write_through_daemon(&nothing);
+    tensord_status status = finish_in_daemon(write);
+    return status ? FAIL(status, "what is on the GPU has been written, but: %s", error_message())
+                  : TENSORD_OK;
 }
 
 static tensord_status carry_out(struct write *write) {
@@ -171,10 +178,7 @@ static tensord_status add_missing_keys(struct write *write) {
     TRY(assign_plan(grown, write->index, write->source.node, &rehearsal, &overlaps));
     if (overlaps) TRY(copy_source(write));
     if (on_host(grown)) TRY(stage(write));
-    TRY(value_edit(write->value, add_defaults, grown));
-    snapshot_free(&write->target);
-    write->target = (struct snapshot){0};
-    return value_snapshot(write->value, &write->target);
+    return value_edit(write->value, add_defaults, grown);
 }
 
 tensord_status tensord_assign(tensord_value *value, const tensord_index *index, size_t count,
@@ -187,7 +191,12 @@ tensord_status tensord_assign(tensord_value *value, const tensord_index *index, 
     tensord_status status = carry_out(&write);
     if (status != TENSORD_E_KEY) return status;
     TRY(add_missing_keys(&write));
-    return carry_out(&write);
+    snapshot_free(&write.target);
+    write.target = (struct snapshot){0};
+    if (!(status = value_snapshot(value, &write.target))) status = carry_out(&write);
+    // Others may be writing to the new keys by now, so they must stay.
+    return status ? FAIL(status, "each new key has been added, as zeros, but: %s", error_message())
+                  : TENSORD_OK;
 }
 
 // Narrows the target to one entry, if there is a key.

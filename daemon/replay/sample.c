@@ -1,6 +1,7 @@
 // Serves samples. Memory comes first and the draw last, so that a failure takes no rows.
 #include <inttypes.h>
 
+#include "daemon/rehearsal.h"
 #include "daemon/replay/buffer.h"
 #include "daemon/replay/draw.h"
 #include "daemon/replay/extras.h"
@@ -162,8 +163,13 @@ static tensord_status await_ready(const struct sample *sample, struct drawing *d
     return STATUS_DEFER;
 }
 
+static void write_trial(struct request *request, const void *task) {
+    finish_copy((struct task *)task, request);
+}
+
 static tensord_status fill_sample(struct request *request, const struct sample *sample,
-                                  struct copying *copying) {
+                                  struct task *task) {
+    struct copying *copying = task->work;
     struct replay *replay = sample->replay;
     struct drawing *drawing = &copying->drawing;
     copying->lead = (struct shape){1 + (sample->length > 0), {sample->count, sample->length}};
@@ -174,6 +180,7 @@ static tensord_status fill_sample(struct request *request, const struct sample *
         TRY(extras_plan(&copying->extras, "rarities", TENSORD_FLOAT64,
                         &(struct shape){1, {sample->count}}, &copying->plan, &rarities));
     TRY(prepare(request->server, copying));
+    if (!copying->may_go_ahead) TRY(reply_rehearse(request, write_trial, task));
     if (rarities) drawing->rarities = (double *)rarities->data;
     uint64_t own_drawn = 0;
     if (sample->has_seed) {
@@ -199,7 +206,7 @@ static tensord_status attempt_sample(struct request *request, struct waiter *wai
     struct task *task = copy_task(request, sample->replay);
     if (!task) return FAIL_NOMEM();
     ((struct copying *)task->work)->drawing = drawing;
-    return task_run(request, task, fill_sample(request, sample, task->work));
+    return task_run(request, task, fill_sample(request, sample, task));
 }
 
 static void release_sample(struct waiter *waiter) {

@@ -95,6 +95,7 @@ void tensord_replay_close(tensord_replay *replay) {
     if (!replay || --replay->refs) return;
     struct packing *packing = replay->packing;
     packing_delete(&packing);
+    calls_drop_kept(replay->kept);
     tensord_free(replay->value);
     free(replay);
 }
@@ -123,11 +124,19 @@ tensord_status tensord_replay_new(tensord_store *store, const char *name,
     AUTO_VALUE tensord_value *made = NULL;
     TRY(service_request(store, OP_REPLAY, name, options->exist_ok, 5, &call));
     write_options(&call->writer, options);
-    TRY(call_run(&call));
-    TRY(value_from_record(call, false, NULL, &made));
-    if (like.node) TRY(size_like(made, like.node));
-    *value = value_ref(made);
-    return TENSORD_OK;
+    AUTO_CALL struct call *deleting = NULL;
+    if (like.node && name && !options->exist_ok) {
+        TRY(call_new(store, OP_DELETE, 2, &deleting));
+        write_string(&deleting->writer, name);
+        TRY(call_expect_number(deleting));
+    }
+    TRY(service_make(&call, &made));
+    tensord_status status = like.node ? size_like(made, like.node) : TENSORD_OK;
+    // The daemon takes the name back if the sizing fails, but it may never have begun.
+    if ((status == TENSORD_E_NOMEM || status == TENSORD_E_FULL) && deleting)
+        return call_undo(&deleting, made->attachment->record->id, status);
+    if (!status) *value = value_ref(made);
+    return status;
 }
 
 tensord_status tensord_replay_describe(tensord_replay *replay, tensord_replay_settings *settings,

@@ -13,6 +13,7 @@ struct tensord_replay {
     int device;
     atomic_bool is_described;
     _Atomic(struct packing *) packing; // NULL until the buffer is known to have been sized
+    struct call *_Atomic kept; // samples that have used something up, and were not delivered
 };
 
 static inline tensord_replay *replay_ref(tensord_replay *replay) {

@@ -17,11 +17,15 @@ static tensord_status gather_on_gpu(tensord_replay *replay, struct node *given, 
     const struct node *ids = dict_find(given, "ids");
     struct shape lead = shape_from(ids->ndim, ids->shape);
     TRY(extras_expect(given, "picked", picked_words(packing, node_numel(ids), sums)));
-    struct picked picked =
-        picked_over(packing, node_numel(ids), sums, dict_find(given, "picked")->data);
+    const struct node *sent = dict_find(given, "picked");
+    AUTO_PLAN struct plan plan = local_plan(replay->store);
+    // A copy, since a reply that is kept is read again.
+    int64_t *words = arena_take(&plan.arena, (size_t)node_numel(sent), sizeof *words);
+    if (!words) return FAIL_NOMEM();
+    if (node_numel(sent)) memcpy(words, sent->data, (size_t)node_numel(sent) * sizeof *words);
+    struct picked picked = picked_over(packing, node_numel(ids), sums, words);
     struct cell_memory memory;
     TRY(replay_translate(given, picked.address_count, picked.rows, &memory));
-    AUTO_PLAN struct plan plan = local_plan(replay->store);
     TRY(packing_gather(packing, memory, &picked, &lead, &plan, batch));
     TRY(local_place(replay->store, &plan, false));
     return local_run(replay->store, &plan, false);
@@ -131,7 +135,14 @@ static tensord_status sample_request(tensord_replay *replay, const tensord_sampl
     if (options->seed) write_uint(writer, *options->seed);
     else write_nil(writer);
     write_bool(writer, is_ahead);
+    if (!is_ahead) call_resume(&replay->kept, call);
     return TENSORD_OK;
+}
+
+// Rows that have been used up, and could not be delivered, go to the next sample like this one.
+static void keep_sample(tensord_replay *replay, struct call **call) {
+    struct reader fields = *call ? call_reply_fields(*call) : (struct reader){0};
+    if (!read_bool(&fields)) call_keep(&replay->kept, call);
 }
 
 // A buffer on a GPU gives its samples there, and their weights too.
@@ -141,21 +152,28 @@ static struct destination final_destination(const tensord_replay *replay,
     return destination_of(options);
 }
 
-tensord_status tensord_replay_sample(tensord_replay *replay, const tensord_sample_options *options,
-                                     tensord_value **batch) {
-    AUTO_CALL struct call *call = NULL;
+static tensord_status deliver(tensord_replay *replay, const tensord_sample_options *options,
+                              struct call **call, tensord_value **batch) {
     AUTO_VALUE tensord_value *made = NULL;
     AUTO_VALUE tensord_value *delivered = NULL;
     bool may_go_ahead = false;
-    TRY(check_options(options));
-    TRY(sample_request(replay, options, false, &call));
-    TRY(service_wait(&call, "the buffer to have rows to give"));
-    TRY(read_sample(replay, call, options, &may_go_ahead, &made));
+    TRY(service_wait(call, "the buffer to have rows to give"));
+    TRY(read_sample(replay, *call, options, &may_go_ahead, &made));
     struct destination destination = final_destination(replay, options);
     TRY(destination_send(&destination, made, &delivered));
     TRY(destination_await(&destination));
     *batch = value_ref(delivered);
     return TENSORD_OK;
+}
+
+tensord_status tensord_replay_sample(tensord_replay *replay, const tensord_sample_options *options,
+                                     tensord_value **batch) {
+    AUTO_CALL struct call *call = NULL;
+    TRY(check_options(options));
+    TRY(sample_request(replay, options, false, &call));
+    tensord_status status = deliver(replay, options, &call, batch);
+    if (status) keep_sample(replay, &call);
+    return status;
 }
 
 struct sampler {
@@ -208,8 +226,12 @@ static void sampler_destroy(tensord_stream *stream) {
     free(stream);
 }
 
+static void salvage_sample(tensord_stream *stream, struct call **call) {
+    keep_sample(((struct sampler *)stream)->replay, call);
+}
+
 static const struct stream_kind sampler_kind = {order_sample, collect_sample, count_changes,
-                                                .destroy = sampler_destroy};
+                                                .destroy = sampler_destroy, salvage_sample};
 
 tensord_status tensord_replay_batches(tensord_replay *replay, const tensord_sample_options *options,
                                       tensord_stream **stream) {

@@ -1,5 +1,7 @@
 """Lets `multiprocessing` pass handles, and torch tensors that lie in a store, by reference."""
 
+from collections.abc import Callable
+from functools import partial
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, NoReturn
 
@@ -19,8 +21,13 @@ class Undelivered:
     Raising while unpickling would end a pool's worker, and leave the pool waiting for ever.
     """
 
-    def __init__(self, reason: Error) -> None:
+    def __init__(self, reason: Error, receive: Callable[[], Any]) -> None:
         self._reason = reason
+        self._receive = receive
+
+    def retry(self) -> Any:
+        """What was sent, if the cause has passed, or else another `Undelivered`."""
+        return self._receive()
 
     def _refuse(self, *arguments: Any) -> NoReturn:
         raise self._reason
@@ -46,7 +53,9 @@ def _receive(socket: str, arrays: Arrays, ticket: bytes, key: str | None = None)
         td = _redeem(socket, arrays, ticket)
         return td if key is None else td[key]
     except Error as error:
-        return Undelivered(error.with_traceback(None))
+        return Undelivered(
+            error.with_traceback(None), partial(_receive, socket, arrays, ticket, key)
+        )
 
 
 def _send(td: TensorDict | Queue | ReplayBuffer) -> tuple[Any, ...]:
@@ -61,7 +70,9 @@ def register() -> None:
 def _receive_tensor(socket: str, ticket: bytes, kind: Any, requires_grad: bool) -> Any:
     tensor = _receive(socket, "torch", ticket, "tensor")
     if isinstance(tensor, Undelivered):
-        return tensor
+        return Undelivered(
+            tensor._reason, partial(_receive_tensor, socket, ticket, kind, requires_grad)
+        )
     return (tensor if type(tensor) is kind else kind(tensor, False)).requires_grad_(requires_grad)
 
 

@@ -43,7 +43,7 @@ def _receive(sending: Sending) -> Any:
             return local._redeem(answer(node, keeper.open_export.remote(serial)))
         return local._redeem(answer(node, keeper.open_copy.remote(origin, serial, token.hex())))
     except Error as error:  # Ray would make it an error of its own, about unpickling
-        return Undelivered(error.with_traceback(None))
+        return Undelivered(error.with_traceback(None), lambda: _receive(sending))
 
 
 def register() -> None:
