@@ -14,10 +14,11 @@ import tensord.ray
 ray.init()
 tensord.ray.init()
 far = ray.remote(resources={"node1": 1})(lambda function: function())
+print("please join", flush=True)
+far_node = ray.get(far.remote(lambda: ray.get_runtime_context().get_node_id()))
 buffer = tensord.ray.replay_buffer("replay", 100, sampler="prioritized", alpha=1, patience=3)
 buffer.extend({"x": np.arange(10)}, priority=np.arange(2.0, 12))
 ray.get(far.remote(lambda: buffer.extend({"x": np.arange(10, 20)}, priority=1.0)))
-far_node = ray.get(far.remote(lambda: ray.get_runtime_context().get_node_id()))
 only_far = tensord.ray.replay_buffer("far", 10, nodes=[far_node], patience=3)
 assert len(only_far) == 0
 far_handle = far.remote(lambda: tensord.ray.store().tensordict({"x": 1}))

@@ -129,7 +129,7 @@ def torchrun(nodes, ranks, *arguments, port=29500, **popen):
 
 
 def start_ray(nodes, env=()):
-    """The first node is the head. Each has a resource of its own name, to place work by."""
+    """node0 is the head. Each has a resource of its own name, to place work by."""
     for node in nodes:
         head = [
             "--head",
@@ -139,7 +139,7 @@ def start_ray(nodes, env=()):
         ]
         node.run(
             *(sys.executable, "-m", "ray.scripts.scripts", "start"),
-            *(head if node is nodes[0] else [f"--address={ENVIRONMENT['RAY_ADDRESS']}"]),
+            *(head if node.name == "node0" else [f"--address={ENVIRONMENT['RAY_ADDRESS']}"]),
             *(f"--node-ip-address={node.address}", f'--resources={{"{node.name}": 100}}'),
             *("--num-cpus=2", "--num-gpus=0", f"--object-store-memory={512 << 20}"),
             env=env,

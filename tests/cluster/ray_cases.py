@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import shutil
 import signal
 import socket
 import sys
@@ -479,9 +480,12 @@ def test_shutdown_ends_the_daemons_and_init_starts_new_ones(here, there):
 def test_sampling_goes_on_when_a_daemon_is_killed(places, there):
     buffer = filled(places, (5, 5))
     ids = buffer.sample().ids
+    folder = there(lambda: os.path.dirname(tensord.ray.store().socket))
     there(lambda: os.kill(tensord.ray.store().pid, signal.SIGKILL))
     with pytest.warns(tensord.ray.ShardLost, match="at 10.213.0.2, which has lost its daemon"):
         wait_until(lambda: buffer.sample()["x"].max() < 5)
     assert (buffer.lost, len(buffer), len(set(ids))) == ([there.id], 5, 10)
     with pytest.raises(tensord.Disconnected):
         there(lambda buffer: buffer.add({"x": 0}), buffer)
+    tensord.ray.shutdown()
+    there(shutil.rmtree, folder, True)  # which a daemon that is killed cannot do

@@ -45,9 +45,11 @@ def test_the_example(ray_nodes):
     assert "The greedy path takes 14 steps" in output
 
 
-def test_sampling_goes_on_when_a_node_is_lost(nodes):
-    start_ray(nodes)
+def test_a_node_joins_late_and_sampling_goes_on_when_it_is_lost(nodes):
+    start_ray(nodes[:1])
     driver = nodes[0].start(sys.executable, HERE / "losing_a_node.py", **PIPES)
+    read_until(driver, "please join")
+    start_ray(nodes[1:])
     for action in ("unplug", "plug in", "kill"):
         read_until(driver, f"please {action}")
         getattr(nodes[1], action.replace(" ", "_"))()
