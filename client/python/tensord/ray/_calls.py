@@ -8,7 +8,7 @@ from typing import Any
 
 import ray
 
-from tensord._errors import Deserted, Disconnected, Timeout
+from tensord._errors import Deserted, Disconnected, Error, Timeout
 from tensord._store import Store
 from tensord.ray._cluster import GONE, describe, keeper_of, this_node
 
@@ -26,6 +26,13 @@ class ShardLost(UserWarning):
 
 def _probe(store: Store, name: str) -> None:
     store[name]
+
+
+def _opened(reply: bytes) -> Any:
+    result, error = pickle.loads(reply)
+    if error is not None:
+        raise error
+    return result
 
 
 class Calls:
@@ -57,11 +64,11 @@ class Calls:
 
     def _look_at(self, shard: int, probe: Any) -> None:
         try:
-            ray.get(probe)
+            _opened(b"".join(ray.get(probe)))
             self.lost.pop(shard, None)
         except ray.exceptions.ActorUnavailableError:
             self.lost[shard] = self._order(shard, _probe)
-        except (*GONE, ray.exceptions.RayTaskError):
+        except (*GONE, Error):
             self.lost[shard] = None
 
     def _lose(self, shard: int, reason: str) -> None:
@@ -99,10 +106,8 @@ class Calls:
             try:
                 reply = b"".join(ray.get(order, timeout=max(0, end - time.monotonic())))
                 self._reply_bytes[shard, work] = len(reply)
-                results[shard] = pickle.loads(reply)
-            except ray.exceptions.RayTaskError as error:
-                if not isinstance(error.cause, Disconnected):
-                    raise error.cause from error
+                results[shard] = _opened(reply)
+            except Disconnected:
                 self._lose(shard, "has lost its daemon")
             except ray.exceptions.GetTimeoutError:
                 if is_hurried:

@@ -8,7 +8,7 @@ from typing import Any
 
 import ray
 
-from tensord._errors import BadValue, Deserted
+from tensord._errors import BadValue, Deserted, Error
 from tensord._store import Size, launch
 from tensord.ray import _cluster
 from tensord.ray._transfer import Copies, Exports
@@ -54,9 +54,15 @@ class Keeper:
         return work(self._store, *arguments)
 
     def run_packed(self, packed: bytes, pieces: int = 1) -> bytes | list[bytes]:
-        """The same for frequent work, since Ray carries bytes faster than objects."""
+        """The same for frequent work, since Ray carries bytes faster than objects.
+
+        An error is returned too, or Ray would log it if the call was made ahead and then dropped.
+        """
         work, *arguments = pickle.loads(packed)
-        reply = pickle.dumps(work(self._store, *arguments))
+        try:
+            reply = pickle.dumps((work(self._store, *arguments), None))
+        except Error as error:
+            reply = pickle.dumps((None, error))
         step = -(-len(reply) // pieces)
         return (
             reply if pieces == 1 else [reply[at * step : (at + 1) * step] for at in range(pieces)]
