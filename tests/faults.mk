@@ -37,7 +37,11 @@ $(FAULTS)/tensord: $(FAULTS)/daemon-whole.o $(FAULT_WRAPPERS) $(FAULTS)/in_daemo
 $(FAULTS)/sweep: $(FAULTS)/library-whole.o $(FAULT_WRAPPERS) $(FAULT_SWEEP)
 	@$(LINK) -fno-lto $^ -lm -o $@
 
+# All of them would take TSan too long, so it gets those in which a failure crosses threads.
+FAULT_SCENARIOS := $(if $(findstring -fsanitize=thread,$(CFLAGS)),waiting releases_pile_up \
+    gathers_on_workers assignments_on_workers sampling_on_workers snapshots reading_on_gpu)
+
 run-fault-tests: $(FAULTS)/sweep $(FAULTS)/tensord $(if $(NVCC),standin)
 	@$(WITH_STANDIN) FAULTS_HAS_GPU=$(NVCC) TENSORD_DAEMON=$(abspath $(FAULTS)/tensord) \
-	    $(FAULTS)/sweep $(if $(filter test-faults run-fault-tests,$(MAKECMDGOALS)),$(ARGS))
-run-c-tests: $(if $(findstring -fsanitize=thread,$(CFLAGS)),,run-fault-tests)
+	    $(FAULTS)/sweep $(or $(if $(filter run-fault-tests,$(MAKECMDGOALS)),$(ARGS)),$(FAULT_SCENARIOS))
+run-c-tests: run-fault-tests
