@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import cycle
+from multiprocessing.synchronize import Barrier
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,9 @@ from workloads import random_arrays
 
 ROWS, BATCH, GIB = 1_000_000, 256, 1 << 30
 CROWDS, ROUNDS, SECONDS = (1, 2, 4, 16, 64), 3, 1.0
+WARM_UP_CALLS = (
+    1000  # of each client: a new fork is slow until it has copied the pages that it uses
+)
 IDLE_CLIENTS = 1000
 BUSY_TARGET, LATENCY_TARGET = 0.8, 5e-3
 
@@ -28,7 +32,8 @@ Job = Callable[[tensord.Store], Callable[[], Any]]  # gives the call that a clie
 
 def gather(store: tensord.Store) -> Callable[[], Any]:
     data = store["data"]
-    indices = cycle(np.random.default_rng().integers(ROWS, size=(512, BATCH)))
+    # All the rows, or those of one client would stay in the cache and those of a crowd would not.
+    indices = cycle(np.resize(np.random.default_rng().permutation(ROWS), (ROWS // BATCH, BATCH)))
     return lambda: data[next(indices)].to_dict()
 
 
@@ -66,8 +71,9 @@ def large_save(store: tensord.Store) -> Callable[[], Any]:
     return save
 
 
-def _repeat(job: Job, socket: str, counts: np.ndarray, client: int) -> None:
+def _repeat(job: Job, socket: str, counts: np.ndarray, client: int, ready: Barrier) -> None:
     call = job(tensord.connect(socket))
+    ready.wait(timeout=120)  # or the first would leave the last no CPU to start on
     while not counts[-1]:
         call()
         counts[client] += 1
@@ -78,7 +84,10 @@ def crowd(job: Job, socket: str, size: int) -> Iterator[np.ndarray]:
     """Gives the calls that each process has made so far, once all are at work."""
     counts = np.frombuffer(mmap.mmap(-1, 8 * (size + 1)), np.int64)
     fork = multiprocessing.get_context("fork")
-    clients = [fork.Process(target=_repeat, args=[job, socket, counts, n]) for n in range(size)]
+    ready = fork.Barrier(size)
+    clients = [
+        fork.Process(target=_repeat, args=[job, socket, counts, n, ready]) for n in range(size)
+    ]
     for client in clients:
         client.start()
     try:
@@ -95,7 +104,8 @@ def crowd(job: Job, socket: str, size: int) -> Iterator[np.ndarray]:
 
 def _rates(job: Job, socket: str, size: int) -> np.ndarray:
     with crowd(job, socket, size) as counts:
-        time.sleep(0.2)
+        while counts.min() < WARM_UP_CALLS:
+            time.sleep(0.1)
         start, before = time.perf_counter(), counts.copy()
         time.sleep(SECONDS)
         return (counts - before) / (time.perf_counter() - start)
