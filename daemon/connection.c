@@ -66,19 +66,29 @@ static int serve(struct connection *connection) {
             status = FAIL_NOMEM();
         if (!status) status = request_serve(connection, body);
         if (status) connection_dismiss(connection, status);
-        channel_flush(channel);
+        // In a crowd the client sleeps, and one wake-up does for all that it has sent ahead.
+        if (!connection->server->census.is_crowded) channel_flush(channel);
         waiters_wake(connection->server);
     }
+    channel_flush(channel);
     return served;
+}
+
+static void note_activity(struct connection *connection) {
+    struct census *census = &connection->server->census;
+    connection->last_active = host_now();
+    census_count(census, connection->last_active, &connection->census_period);
+    channel_set_deferring(&connection->channel, connection->waiter_count || census->is_crowded);
 }
 
 // Whether it may leave the active list, sure of an event when there is more to do.
 static bool settle(struct connection *connection, int64_t now) {
     struct channel *channel = &connection->channel;
     if (connection->dismissed || is_paused(connection)) return true;
-    // While workers run, they have better use for the CPU.
-    bool polls = channel_is_worth_polling(channel) && link_is_alone(&connection->server->tasks) &&
-                 now - connection->last_active < POLL_NANOSECONDS;
+    const struct server *server = connection->server;
+    // Workers, or a crowd of clients, have better use for the CPU.
+    bool polls = channel_is_worth_polling(channel) && link_is_alone(&server->tasks) &&
+                 !server->census.is_crowded && now - connection->last_active < POLL_NANOSECONDS;
     return !polls && channel_doze(channel);
 }
 
@@ -89,7 +99,7 @@ static void serve_active(uv_idle_t *idle) {
         LIST_EACH(&server->active) {
             struct connection *connection = CONTAINER_OF(link, struct connection, active);
             channel_wake(&connection->channel);
-            if (serve(connection)) connection->last_active = host_now();
+            if (serve(connection)) note_activity(connection);
             else if (settle(connection, now)) link_remove(link);
             watch_socket(connection);
         }

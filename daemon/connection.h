@@ -19,7 +19,7 @@ struct connection {
     int task_count, waiter_count;
     struct link waiters, producing;
     int unreceived_fds;
-    int64_t last_active;
+    int64_t last_active, census_period;
 };
 
 // Takes over `socket`, unless it fails.

@@ -84,6 +84,7 @@ static tensord_status start_handles(struct server *server) {
     uv_prepare_start(&server->upkeep, keep_up);
     heap_watch(server);
     uv_idle_init(loop, &server->polling);
+    server->census.cpus = host_cpus("");
     uv_timer_init(loop, &server->trimming);
     uv_timer_init(loop, &server->lingering);
     uv_timer_init(loop, &server->ticket_expiry);

@@ -5,6 +5,7 @@
 
 #include "daemon/access.h"
 #include "daemon/catalog.h"
+#include "daemon/census.h"
 #include "daemon/crew.h"
 #include "daemon/heap.h"
 #include "daemon/listener.h"
@@ -59,6 +60,7 @@ struct server {
     struct link connections;
     struct link active; // those that are polled, or have work left
     int connection_count;
+    struct census census;
     struct link tasks; // unfinished, in order of arrival
     struct waitlist name_waiters;
     struct link stirred; // waitlists

@@ -16,7 +16,7 @@ struct lane_end {
     alignas(CACHE_LINE) atomic_uint wants_bytes; // set before sleeping, cleared by whoever rings
     atomic_uint wants_room;
     atomic_int cpu;
-    atomic_uint defers; // the daemon's: a call is waiting for another client
+    atomic_uint defers; // the daemon's: answers wait for other clients
 };
 
 // Each array is indexed by the end that writes.
@@ -274,7 +274,8 @@ bool channel_is_worth_polling(struct channel *channel) {
 }
 
 void channel_set_deferring(struct channel *channel, bool defers) {
-    if (channel->lane) atomic_store_explicit(&channel->own->defers, defers, memory_order_relaxed);
+    if (channel->lane && channel->own->defers != defers)
+        atomic_store_explicit(&channel->own->defers, defers, memory_order_relaxed);
 }
 
 bool channel_peer_defers(const struct channel *channel) { return channel->peer->defers; }
