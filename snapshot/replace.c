@@ -16,8 +16,23 @@
 
 #define TEMPORARY_NAME ".tensord-%016" PRIx64 ".partial"
 
+// If somebody has removed the open file, its usual name may by now be that of another writer's.
+static bool has_lost_usual_name(const struct replacement *replacement, int fd) {
+    struct stat held;
+    struct stat named;
+    return !fstat(fd, &held) &&
+           !fstatat(replacement->folder, replacement->usual, &named, AT_SYMLINK_NOFOLLOW) &&
+           held.st_ino != named.st_ino;
+}
+
+static bool has_lost_temporary(const struct replacement *replacement) {
+    return strcmp(replacement->temporary, replacement->usual) == 0 &&
+           has_lost_usual_name(replacement, replacement->fd);
+}
+
 void replacement_close(struct replacement *replacement) {
-    if (*replacement->temporary) unlinkat(replacement->folder, replacement->temporary, 0);
+    if (*replacement->temporary && !has_lost_temporary(replacement))
+        unlinkat(replacement->folder, replacement->temporary, 0);
     if (replacement->fd >= 0) close(replacement->fd);
     if (replacement->folder >= 0) close(replacement->folder);
     *replacement = NO_REPLACEMENT;
@@ -69,9 +84,9 @@ static tensord_status create_named(struct replacement *replacement, unsigned mod
         stpcpy(replacement->temporary, replacement->usual);
         return TENSORD_OK;
     }
+    bool stays = refusal == EWOULDBLOCK || has_lost_usual_name(replacement, fd);
     if (fd >= 0) close(fd);
-    if (refusal != EWOULDBLOCK)
-        unlinkat(replacement->folder, replacement->usual, 0); // no locks here
+    if (!stays) unlinkat(replacement->folder, replacement->usual, 0); // no locks here
     TRY(choose_temporary(replacement));
     replacement->fd = openat(replacement->folder, replacement->temporary, FLAGS, mode);
     return TENSORD_OK;
@@ -148,6 +163,9 @@ static tensord_status give_name(struct replacement *replacement) {
 
 tensord_status replacement_commit(struct replacement *replacement) {
     if (fsync(replacement->fd)) return FAIL_ERRNO(TENSORD_E_SYSTEM, "cannot write");
+    if (has_lost_temporary(replacement))
+        return FAIL(TENSORD_E_SYSTEM, "%s was removed while it was being written",
+                    replacement->temporary);
     if (!*replacement->temporary) TRY(give_name(replacement));
     if (*replacement->temporary && renameat(replacement->folder, replacement->temporary,
                                             replacement->folder, replacement->name))

@@ -83,10 +83,26 @@ static void a_live_writer_keeps_its_file(void **state) {
     expect('a', 0);
 }
 
+// As by a user who tidies up, or by a writer that the lock does not reach.
+static void a_writer_whose_file_was_removed_leaves_the_next_one_alone(void **state) {
+    (void)state;
+    is_like_nfs = true;
+    finish(begun('a'));
+    struct replacement robbed = begun('b');
+    assert_false(unlink(robbed.temporary));
+    struct replacement next = begun('c');
+    assert_int_equal(replacement_commit(&robbed), TENSORD_E_SYSTEM);
+    replacement_close(&robbed);
+    expect('a', 1);
+    finish(next);
+    expect('c', 0);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(killed_writers_leave_one_file_until_the_next),
         cmocka_unit_test(a_live_writer_keeps_its_file),
+        cmocka_unit_test(a_writer_whose_file_was_removed_leaves_the_next_one_alone),
     };
     char folder[] = "/tmp/tensord-replacing-XXXXXX";
     if (!mkdtemp(folder) || chdir(folder)) return 1;
