@@ -15,8 +15,6 @@
 #define MIN_SEGMENT (INT64_C(64) << 20)
 // On a GPU all of a segment takes memory at once.
 #define MIN_GPU_SEGMENT (INT64_C(32) << 20)
-// Left for everything else when the machine is nearly full.
-#define HEADROOM (INT64_C(64) << 20)
 // Gaps may keep this much past the budget, and an eighth of it. Giving them back is slow, and
 // breaks up huge pages.
 #define SLACK (INT64_C(16) << 20)
@@ -453,7 +451,6 @@ static tensord_status check_available(struct pool *pool, int64_t asked, int64_t 
         left = spare_now(needed).memory - HEADROOM;
     }
     if (left >= 0) return TENSORD_OK;
-    spare_now(0); // nothing is promised after all
     return FAIL(TENSORD_E_FULL, "asked for %s, but the machine or its cgroup has only %s to spare",
                 BYTES(asked), BYTES(left + needed > 0 ? left + needed : 0));
 }

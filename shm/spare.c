@@ -40,7 +40,8 @@ struct spare spare_now(int64_t promised) {
         spare.addresses = left_under(addresses.rlim_cur, process.addresses);
     int64_t allowed = spare.addresses;
     if (has_fence && process.data) {
-        move_fence(process, spare.memory);
+        // What is about to be refused must not take the heap from other threads meanwhile.
+        move_fence(process, spare.memory < HEADROOM ? spare.memory + promised : spare.memory);
         allowed = least(allowed, left_under(given.rlim_cur, process.data));
     }
     // What the heap has freed mostly keeps its addresses. Adding it up is slow.

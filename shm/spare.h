@@ -6,6 +6,9 @@
 
 #include <stdint.h>
 
+// Left for everything else when the machine is nearly full.
+#define HEADROOM (INT64_C(64) << 20)
+
 struct spare {
     int64_t memory;    // of the machine and the cgroups
     int64_t addresses; // under RLIMIT_AS
@@ -15,6 +18,6 @@ struct spare {
 
 // For a process that is tensord's own, before it starts threads.
 void spare_raise_fence(void);
-// Leaves out `promised` bytes that are about to be taken, and moves the fence if there is one.
-// It reads several files.
+// Leaves out `promised` bytes that are about to be taken, and moves the fence if there is one. The
+// caller must refuse a promise that would leave less than HEADROOM. It reads several files.
 struct spare spare_now(int64_t promised);

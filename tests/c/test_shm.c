@@ -2,13 +2,16 @@
 #include <ftw.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include "shm/host.h"
 #include "shm/memfd.h"
 #include "shm/pool.h"
 #include "shm/ring.h"
+#include "shm/spare.h"
 #include "tests/c/harness.h"
 
 #define MIB (INT64_C(1) << 20)
@@ -149,6 +152,25 @@ static void cgroup_limits_of_either_version_count(void **state) {
     assert_int_equal(nftw(root, remove_path, 8, FTW_DEPTH | FTW_PHYS), 0);
 }
 
+static bool heap_can_grow(int64_t bytes) {
+    return mmap(NULL, (size_t)bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) !=
+           MAP_FAILED;
+}
+
+// Other threads serve other clients while one works out its refusal. In a child, since a fence
+// stays.
+static void a_promise_that_cannot_be_kept_leaves_the_heap_its_room(void **state) {
+    (void)state;
+    pid_t child = fork();
+    if (!child) {
+        spare_raise_fence();
+        _exit(spare_now(2 * host_ram()).memory < 0 && heap_can_grow(HEADROOM / 2) ? 0 : 1);
+    }
+    int status = -1;
+    assert_int_equal(waitpid(child, &status, 0), child);
+    assert_int_equal(status, 0);
+}
+
 static void the_leak_check_sees_a_descriptor(void **state) {
     (void)state;
     int fd = -1;
@@ -164,6 +186,7 @@ int main(void) {
         TEST(blocks_keep_their_bytes_through_churn_and_trimming),
         TEST(a_ring_delivers_in_order_and_survives_scribbles),
         TEST(cgroup_limits_of_either_version_count),
+        TEST(a_promise_that_cannot_be_kept_leaves_the_heap_its_room),
         TEST(the_leak_check_sees_a_descriptor),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
