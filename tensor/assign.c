@@ -204,24 +204,39 @@ static tensord_status write_tree(struct writer *writer, struct node *target, str
     return TENSORD_OK;
 }
 
-// Whether every leaf of `source` is laid out as the selected rows are, whatever its batch size
-// says. `shrink` is how many dimensions the picks take from the leaves of `target`.
-static bool has_rows(struct node *target, int shrink, const struct node *source,
-                     const struct shape *rows) {
-    if (is_unbatched(source)) return true;
-    if (source->kind != TENSORD_DICT)
-        return starts_with(source, rows->ndim, rows->sizes) &&
-               (!target || !is_leaf(target) || source->ndim == target->ndim - shrink);
+// Which leaves of a source are laid out as the selected rows are, whatever its batch size says.
+struct survey {
+    const struct shape *rows;
+    bool has_rows;                          // one is, and has too many dimensions to be one row
+    const struct node *misfit;              // the first that is not
+    const char *key[TENSORD_MAX_DEPTH + 1]; // of that
+};
+
+// `shrink` is how many dimensions the picks take from the leaves of `target`.
+static void survey_rows(struct survey *survey, struct node *target, int shrink,
+                        const struct node *source, int depth) {
+    if (is_unbatched(source)) return;
+    if (source->kind != TENSORD_DICT) {
+        bool has_target = target && is_leaf(target);
+        if (starts_with(source, survey->rows->ndim, survey->rows->sizes) &&
+            (!has_target || source->ndim == target->ndim - shrink)) {
+            survey->has_rows |= has_target;
+        } else if (!survey->misfit) {
+            survey->misfit = source;
+            survey->key[depth] = NULL;
+        }
+        return;
+    }
     while (target && is_lazy(target) && target->count) {
         target = target->children[0];
         shrink--;
     }
     for (int at = 0; at < source->count; at++) {
-        bool nests = target && !is_leaf(target);
-        struct node *entry = nests ? dict_find(target, branch_key(source, at)) : NULL;
-        if (!has_rows(entry, shrink, source->children[at], rows)) return false;
+        const char *name = branch_key(source, at);
+        if (!survey->misfit) survey->key[depth] = name;
+        struct node *entry = target && !is_leaf(target) ? dict_find(target, name) : NULL;
+        survey_rows(survey, entry, shrink, source->children[at], depth + 1);
     }
-    return true;
 }
 
 // Gives `*source` the batch size of the selection, and returns in `aligned` how long that is.
@@ -234,9 +249,17 @@ static tensord_status conform(const struct selection *selection, struct node **s
     *aligned = rows.ndim;
     struct node *given = *source;
     if (starts_with(given, rows.ndim, rows.sizes)) return TENSORD_OK;
-    if (given->ndim < rows.ndim && shape_equal(given->ndim, given->shape, rows.sizes) &&
-        has_rows(selection->view, selection->view->ndim - rows.ndim, given, &rows))
-        return tree_set_batch_size(source, rows.ndim, rows.sizes);
+    if (given->ndim < rows.ndim && shape_equal(given->ndim, given->shape, rows.sizes)) {
+        struct survey survey = {&rows};
+        survey_rows(&survey, selection->view, selection->view->ndim - rows.ndim, given, 0);
+        if (!survey.misfit) return tree_set_batch_size(source, rows.ndim, rows.sizes);
+        // Taken as one row it would fail too, but at a key that is right.
+        if (survey.has_rows && !given->ndim && rows.sizes[0] > 1)
+            return FAIL(TENSORD_E_MISMATCH,
+                        "key %s: shape %s is not that of %s rows, as other keys' shapes are",
+                        KEY_TEXT(survey.key), NODE_SHAPE(survey.misfit),
+                        SHAPE(rows.ndim, rows.sizes));
+    }
 
     while ((*source)->ndim > rows.ndim && (*source)->shape[0] == 1)
         TRY(tree_narrow(source, &(struct view){.kind = VIEW_SELECT}));

@@ -79,6 +79,16 @@ def test_a_failed_write_changes_nothing(make, torch_store, index, rows, last, er
     assert torch.equal(td["a"], grid())
 
 
+@pytest.mark.parametrize("index", [slice(0, 3), [2, 1, 0]], ids=str)
+@pytest.mark.parametrize("shape", [(2,), (2, 3, 2), (3, 2)], ids=str)
+def test_among_rows_the_error_names_the_key_that_is_not(make, index, shape):
+    td = make({"a": grid(), "inner": {"b": grid()}, "c": grid()}, [4])
+    rows = torch.ones(3, 3, 2)
+    with pytest.raises(RuntimeError, match=r'^key \("inner", "b"\): shape'):
+        td[index] = {"a": rows, "inner": {"b": torch.ones(shape)}, "c": rows}
+    assert torch.equal(td["a"], grid())
+
+
 def test_an_expanded_entry_takes_only_a_fill(make):
     td = make({"a": torch.ones(1)}, [1])
     with pytest.raises(RuntimeError, match=r"expanded"):
