@@ -68,8 +68,12 @@ static void vacate_usual_name(struct replacement *replacement) {
     snprintf(replacement->usual, sizeof replacement->usual, TEMPORARY_NAME,
              hash_of(replacement->name, (int64_t)strlen(replacement->name)) ^
                  hash_of(host.nodename, (int64_t)strlen(host.nodename)));
-    int left = openat(replacement->folder, replacement->usual,
-                      O_WRONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC);
+    // NFS locks a file only if it is open for writing, but one that was to replace a read-only file
+    // is read-only too.
+    enum { FLAGS = O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC };
+    int left = openat(replacement->folder, replacement->usual, O_WRONLY | FLAGS);
+    if (left < 0 && errno == EACCES)
+        left = openat(replacement->folder, replacement->usual, O_RDONLY | FLAGS);
     if (left < 0) return;
     if (!seize(replacement, left)) unlinkat(replacement->folder, replacement->usual, 0);
     close(left);

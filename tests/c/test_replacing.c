@@ -10,13 +10,15 @@
 #include "snapshot/replace.h"
 #include "tests/c/harness.h"
 
-static bool is_like_nfs, dies_in_rename;
+static bool is_like_nfs, is_read_only, dies_in_rename;
 
 // These two stand in front of the C library's.
 int open_at(int folder, const char *path, int flags, unsigned mode) __asm__("openat");
 int open_at(int folder, const char *path, int flags, unsigned mode) {
     errno = EOPNOTSUPP;
     if (is_like_nfs && (flags & O_TMPFILE) == O_TMPFILE) return -1;
+    errno = EACCES; // which root would never get
+    if (is_read_only && (flags & (O_WRONLY | O_CREAT | O_DIRECTORY)) == O_WRONLY) return -1;
     return (int)syscall(SYS_openat, folder, path, flags, mode);
 }
 
@@ -52,8 +54,9 @@ static void expect(char letter, size_t partial_files) {
 
 static void killed_writers_leave_one_file_until_the_next(void **state) {
     (void)state;
-    for (int nfs = 0; nfs < 2; nfs++) {
-        is_like_nfs = nfs;
+    for (int kind = 3; kind >= 0; kind--) {
+        is_like_nfs = kind & 1;
+        is_read_only = kind & 2;
         finish(begun('a'));
         for (int kills = 0; kills < 3; kills++) {
             pid_t child = fork();
