@@ -199,6 +199,7 @@ def test_a_pass_does_not_go_on_over_other_rows(store):
     next(batches)
     state = loader.state_dict()
     shards.exchange(2)
+    assert loader.state_dict() == state
     with pytest.raises(RuntimeError, match="exchanged since this pass began"):
         next(batches)
     loader.load_state_dict(state)
@@ -257,6 +258,57 @@ def test_an_exchange_needs_little_room_beside_the_shard(store):
 def test_ranks_must_agree_on_the_exchange(store):
     with pytest.raises(ValueError, match="the same seed"):
         numbered(store).exchange(RANK)
+    shards = numbered(store)
+    shards.exchange([3, np.int64(3), torch.tensor(3)][RANK % 3])
+    assert shards.loader().state_dict()["exchange"] == 3
+
+
+def test_ranks_must_make_the_same_call(store):
+    with pytest.raises(ValueError, match=r"the same call.*loading 'part 0'"):
+        numbered(store, name=f"part {min(RANK, 1)}")
+    with pytest.raises(ValueError, match=r"the same call.*broadcasting 'table' from rank 0"):
+        broadcast(store, "table", {"x": 1}, src=min(RANK, 1))
+    for timeout in (None, 0, np.inf):
+        with pytest.raises(ValueError, match="a finite number of seconds"):
+            broadcast(store, "table", {"x": 1}, timeout=timeout)
+
+
+def test_rows_that_share_memory_are_not_exchanged(store):
+    def load(node, nodes):
+        text = store.tensordict({"token": np.arange(101) + 1000 * node}, [101])
+        return text[:-1].clone(False).set("next", text["token"][1:])
+
+    shards = shard(store, "text", load)
+    with pytest.raises(ValueError, match="key 'next' share memory with other rows of key 'token'"):
+        shards.exchange(0)
+    dist.barrier()
+    if os.environ["LOCAL_RANK"] == "0":
+        pairs = store.tensordict({"x": shards.local["token"][:, None] + torch.arange(2)})["x"]
+        shards.local.update({"pair": pairs, "next": pairs[:, 1]})
+    dist.barrier()
+    shards.exchange(0)
+    assert len(np.unique(shards.local["token"] // 1000)) == NODES
+    assert torch.equal(shards.local["next"], shards.local["token"] + 1)
+
+
+def test_only_one_of_a_shards_holders_may_exchange_it(store):
+    shards, rival = numbered(store), numbered(store)
+    shards.exchange(0)
+    for is_loaded_anew in (False, True):
+        with pytest.raises(tensord.Error, match="'train' no longer names these rows"):
+            rival.exchange(1)
+        assert ("train" in store) == is_loaded_anew
+        numbered(store)
+    assert_each_row_once(everyone(ids_of(shards.loader(64))), len(shards))
+
+
+def test_a_key_that_one_node_has_set_stops_an_exchange(store):
+    shards = numbered(store)
+    if NODE == 1:
+        shards.local["extra"] = torch.zeros(LENGTHS[1])
+    with pytest.raises(ValueError, match="key 'extra' is missing on node 0"):
+        shards.exchange(0)
+    assert_each_row_once(everyone(ids_of(shards.loader(64, keys=list(rows_for([]))))), len(shards))
 
 
 @pytest.mark.parametrize(
@@ -347,3 +399,6 @@ def test_a_group_of_ones_own(store):
         assert shards.lengths == (9, 9)
         assert torch.equal(td["id"], shards.local["id"]) == (RANK != 1)
         assert sum(map(len, ids_of(shards.loader(4)))) == 9
+    else:
+        with pytest.raises(ValueError, match=f"rank {RANK} is not in the group"):
+            broadcast(store, "ids", group=group)

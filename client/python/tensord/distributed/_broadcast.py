@@ -37,7 +37,7 @@ def broadcast(
     timeout: float = TIMEOUT,
 ) -> TensorDict:
     """Puts rank `src`'s `data` under `name` on every node. Every rank calls this."""
-    nodes = Nodes(store, group, timeout, f"broadcasting {name!r}")
+    nodes = Nodes(store, group, timeout, f"broadcasting {name!r} from rank {src}")
     if not any(src in ranks for ranks in nodes.ranks):
         raise BadValue(f"src={src} is no rank of the group")
     chain = [src, *(ranks[0] for ranks in nodes.ranks if src not in ranks)]

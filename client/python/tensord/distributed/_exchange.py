@@ -13,6 +13,7 @@ import torch.distributed as dist
 from tensord._join import cat
 from tensord._moving import bytes_of, leaves_of
 from tensord._tensordict import TensorDict
+from tensord.distributed._aliases import refuse_shared_rows
 from tensord.distributed._nodes import Nodes
 from tensord.distributed._placement import Numbers, Placement
 
@@ -98,13 +99,18 @@ def _carry(
             )
 
 
-def exchange(
-    nodes: Nodes, shard: TensorDict, old: Placement, new: Placement, chunk_bytes: int
-) -> None:
+def movable_rows(shard: TensorDict) -> TensorDict:
     keys = [key for key, parent in leaves_of(shard) if not parent._describe(key[-1])[2]]
-    rows = shard.select(*keys)
+    rows: TensorDict = shard.select(*keys)
+    refuse_shared_rows(rows)
+    return rows
+
+
+def exchange(
+    nodes: Nodes, rows: TensorDict, old: Placement, new: Placement, chunk_bytes: int
+) -> None:
     widths: dict[tuple[str, ...], int] = {
-        ("rows", *key): len(bytes_of(rows[:1], key)) for key in keys
+        ("rows", *key): len(bytes_of(rows[:1], key)) for key, _ in leaves_of(rows)
     }
     widths[("places",)] = 8
     at_once = max(1, chunk_bytes // sum(widths.values()))

@@ -96,6 +96,7 @@ class ShardedLoader:
         self._division: dict[str, Any] = dict(zip(_DIVISION, division, strict=True))
         self._offset = nodes.node * _SEED_STRIDE
         self._resumed: Placement | None = None  # that a loaded state is in the middle of
+        self._begun: Placement | None = None  # of the latest pass
         self._local = shards.local.store.loader(
             shards.local,
             batch_size,
@@ -116,7 +117,7 @@ class ShardedLoader:
             )
         if self._transform is not None:
             self._local.transform = _WithIds(self._transform, shards._placement, shards.node)
-        stream, self._resumed = iter(self._local), None
+        stream, self._resumed, self._begun = iter(self._local), None, shards._placement
         return _Pass(stream, shards)
 
     def __len__(self) -> int:
@@ -138,7 +139,8 @@ class ShardedLoader:
         """How far the batches that were taken reach. Any rank's state restores every rank."""
         state = self._local.state_dict() | self._division
         state["seed"] = (state["seed"] - self._offset) % 2**64
-        state["exchange"] = (self._resumed or self._shards._placement).seed
+        left_early = self._begun if 0 < state["step"] < self._steps else None
+        state["exchange"] = (self._resumed or left_early or self._shards._placement).seed
         return {key: copy(state[key]) for key in _STATE}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

@@ -1,6 +1,7 @@
 """Which ranks share a daemon, and steps that succeed or fail on all ranks together."""
 
 import functools
+import math
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -31,14 +32,21 @@ class Nodes:
     def __init__(self, store: Store, group: Any, timeout: float, doing: str) -> None:
         if not dist.is_initialized():
             raise BadValue("call torch.distributed.init_process_group() first")
-        if not timeout > 0:
-            raise BadValue(f"a timeout cannot be {timeout}")
+        if timeout is None or not 0 < timeout < math.inf:
+            raise BadValue(f"timeout must be a finite number of seconds above 0, not {timeout}")
         self.doing, self._pulse = doing, min(1.0, timeout / 10)
         with self.talking():
             self.group = _gloo_group(dist.group.WORLD, timeout) if group is None else group
         self.rank: int = dist.get_rank(self.group)
+        if self.rank < 0:
+            raise BadValue(f"rank {dist.get_rank()} is not in the group; only its members may call")
         by_daemon: dict[int, list[int]] = {}
-        for rank, daemon in enumerate(self.gather(store._instance)):
+        for rank, (daemon, theirs) in enumerate(self.gather((store._instance, doing))):
+            if theirs != doing:
+                raise BadValue(
+                    f"every rank must make the same call, but rank {self.rank} is {doing}, "
+                    f"and rank {rank} is {theirs}"
+                )
             by_daemon.setdefault(daemon, []).append(rank)
         self.ranks = list(by_daemon.values())
         self.node = list(by_daemon).index(store._instance)

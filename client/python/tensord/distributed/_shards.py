@@ -5,13 +5,14 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
-from tensord._errors import BadKey, BadType, BadValue, Deserted
+from tensord._errors import BadKey, BadType, BadValue, Deserted, Mismatch
 from tensord._keys import Key
 from tensord._moving import check_schemas, schema_of
 from tensord._store import Store
 from tensord._tensordict import TensorDict
 from tensord._transform import Transform
-from tensord.distributed._exchange import exchange
+from tensord.distributed._aliases import addresses_of
+from tensord.distributed._exchange import exchange, movable_rows
 from tensord.distributed._loader import ShardedLoader
 from tensord.distributed._nodes import TIMEOUT, Nodes
 from tensord.distributed._placement import Placement
@@ -79,8 +80,9 @@ class Shards:
         """
         nodes, old = self._nodes, self._placement
         nodes.doing = f"exchanging the rows of {self.name!r}"
-        asked = nodes.gather((seed, chunk_bytes))
-        if len(set(asked)) > 1:
+        given: list[Any] = [seed, chunk_bytes]
+        asked = nodes.gather([operator.index(n) if hasattr(n, "__index__") else n for n in given])
+        if asked.count(asked[0]) < len(asked):
             raise BadValue(f"every rank must give the same seed and chunk_bytes, not {asked}")
         if seed is not None and not hasattr(seed, "__index__"):
             raise BadType(f"seed must be an integer or None, not {seed!r}")
@@ -89,20 +91,44 @@ class Shards:
         new = Placement(self.lengths, None if seed is None else operator.index(seed) % 2**64)
         if new == old:
             return
+        rows = nodes.together(lambda: movable_rows(self.local))
+        _compare(nodes, self.name, rows)  # since keys may have been set meanwhile
         nodes.together(self._give_up_name)
         self._current = None
-        exchange(nodes, self.local, old, new, chunk_bytes)
+        exchange(nodes, rows, old, new, operator.index(chunk_bytes))
         self._current = new
 
     def _give_up_name(self) -> None:
-        """A later run must not take what it finds, perhaps half moved, for what `load` gives."""
-        if self._is_named:
+        """A later run must not take what it finds, perhaps half moved, for what `load` gives.
+
+        Of several that hold these rows, only the one that deletes their name may move them.
+        """
+        store = self.local.store
+        if self._is_named and self._nodes.rank in self._nodes.leaders:
             with suppress(BadKey):
-                del self.local.store[self.name]
-        self._is_named = False
+                named = store[self.name]
+                if isinstance(named, TensorDict) and addresses_of(named) == addresses_of(
+                    self.local
+                ):
+                    del store[self.name]
+                    self._is_named = False
+            if self._is_named:
+                raise Mismatch(
+                    f"{self.name!r} no longer names these rows, so another job may be moving them; "
+                    "give each job that exchanges a name of its own, and do not delete it first"
+                )
 
     def __repr__(self) -> str:
         return f"Shards({self.name!r}, lengths={self.lengths}, node={self.node})"
+
+
+def _compare(nodes: Nodes, name: str, rows: TensorDict) -> tuple[int, ...]:
+    """Returns each node's length, once their schemas agree."""
+    found = nodes.gather((len(rows), schema_of(rows)))
+    lengths, schemas = zip(*(found[leader] for leader in nodes.leaders), strict=True)
+    places = {f"on node {node}": schema for node, schema in enumerate(schemas)}
+    check_schemas(f"the shards of {name!r}", places)
+    return lengths
 
 
 def _as_rows(store: Store, data: Any) -> TensorDict:
@@ -131,8 +157,4 @@ def shard(
     local = nodes.patiently(
         lambda: store.get_or_create(name, lambda: _as_rows(store, load(node, count)), label)
     )
-    found = nodes.gather((len(local), schema_of(local)))
-    lengths, schemas = zip(*(found[leader] for leader in nodes.leaders), strict=True)
-    places = (f"on node {at}" for at in range(count))
-    check_schemas(f"the shards of {name!r}", dict(zip(places, schemas, strict=True)))
-    return Shards(name, local, lengths, nodes)
+    return Shards(name, local, _compare(nodes, name, local), nodes)
