@@ -9,6 +9,8 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pandas as pd
+import pyarrow as pa
 import pytest
 import ray
 import ray.data
@@ -354,6 +356,20 @@ def test_a_seed_fixes_a_sample(store, places, there):
     ids = lambda buffer, seed: buffer.sample(500, seed=seed).ids.tolist()  # noqa: E731
     assert ids(buffer, 3) == ids(buffer, 3) == there(ids, buffer, 3) != ids(buffer, 4)
     assert ids(buffer, None) != ids(buffer, None)
+    assert ids(buffer, np.int64(3)) == ids(buffer, 3)
+    with pytest.raises(TypeError, match="seed must be an integer"):
+        ids(buffer, 0.5)
+
+    buffer.delete()
+    first = ids(buffer := filled(places, (90, 10), seed=np.int64(2**62)), None)
+    buffer.delete()
+    assert ids(filled(places, (90, 10), seed=2**62), None) == first
+
+
+def test_a_sample_that_is_too_large_is_refused(store, places):
+    buffer = filled(places, (5, 5))
+    with pytest.raises(ValueError, match=r"batch_size must be above 0 and at most 2\^30"):
+        buffer.sample(2**40)
 
 
 def test_windows_span_the_shards(store, places):
@@ -465,6 +481,34 @@ def test_a_dataset_loads_into_the_stores(store, places, here, there):
     assert there(check, 500) == 501
 
 
+def test_a_datasets_numbers_are_kept_exactly_or_refused(store, here):
+    def load(dataset):
+        tensord.ray.from_dataset("train", dataset, nodes=[here.id])
+        return store["train"]
+
+    fields = {
+        "large": np.array([2**63 + 1, 1], np.uint64),
+        "small": np.array([0.1, np.nan], np.float32),
+    }
+    struct = pa.StructArray.from_arrays(list(fields.values()), list(fields))
+    lists = pa.array([[[1], [2]], [[3], [4]]], pa.list_(pa.list_(pa.int8())))
+    tensors = pa.FixedShapeTensorArray.from_numpy_ndarray(np.arange(12).reshape(2, 2, 3))
+    td = load(ray.data.from_arrow(pa.table({"struct": struct, "lists": lists, "tensors": tensors})))
+    for key, expected in fields.items():
+        np.testing.assert_array_equal(td["struct", key], expected, strict=True)
+    assert (td["lists"].dtype, td["lists"].tolist()) == (np.int8, lists.to_pylist())
+    assert td["tensors"].tolist() == np.arange(12).reshape(2, 2, 3).tolist()
+    td = load(ray.data.from_pandas(pd.DataFrame({"x": fields["small"]})))
+    np.testing.assert_array_equal(td["x"], fields["small"], strict=True)
+    td = load(ray.data.from_items([{"obs": {"eye": np.eye(2, dtype=np.float32)}}] * 3))
+    assert (td["obs", "eye"].dtype, td["obs", "eye"].shape) == (np.float32, (3, 2, 2))
+    assert (td["obs", "eye"] == np.eye(2)).all()
+
+    for words, column in [("nulls", [2**60 + 1, None]), ("ragged rows", [[1], [2, 3]])]:
+        with pytest.raises(TypeError, match=f"key 'x' holds {words}"):
+            load(ray.data.from_arrow(pa.table({"x": column})))
+
+
 def test_shutdown_ends_the_daemons_and_init_starts_new_ones(here, there):
     folder = lambda: os.path.dirname(tensord.ray.store().socket)  # noqa: E731
     x = tensord.ray.store().put("old", {"x": np.arange(3)})["x"]
@@ -474,17 +518,26 @@ def test_shutdown_ends_the_daemons_and_init_starts_new_ones(here, there):
     assert x.tolist() == [0, 1, 2]
     tensord.ray.init()
     assert tensord.ray.store().keys() == []
+    assert there(lambda: tensord.ray.store("jax").keys()) == []  # a kind that it has not had yet
     assert there(lambda td: int(td["x"]), tensord.ray.store().tensordict({"x": 5})) == 5
 
 
 def test_sampling_goes_on_when_a_daemon_is_killed(places, there):
     buffer = filled(places, (5, 5))
     ids = buffer.sample().ids
+    slow = tensord.ray.replay_buffer("slow", 100, min_size=80)
+    slow.extend({"x": np.arange(49)})
     folder = there(lambda: os.path.dirname(tensord.ray.store().socket))
     there(lambda: os.kill(tensord.ray.store().pid, signal.SIGKILL))
     with pytest.warns(tensord.ray.ShardLost, match="at 10.213.0.2, which has lost its daemon"):
         wait_until(lambda: buffer.sample()["x"].max() < 5)
     assert (buffer.lost, len(buffer), len(set(ids))) == ([there.id], 5, 10)
+    with pytest.warns(tensord.ray.ShardLost):
+        assert len(slow) == 49
+    with pytest.raises(tensord.Timeout, match="80 rows"):
+        slow.sample(timeout=0)
+    slow.add({"x": 49})
+    assert len(slow.sample(8, timeout=60)) == 8  # what is left is full, and can never have 80
     with pytest.raises(tensord.Disconnected):
         there(lambda buffer: buffer.add({"x": 0}), buffer)
     tensord.ray.shutdown()

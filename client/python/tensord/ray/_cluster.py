@@ -103,12 +103,12 @@ def keeper_of(node: str) -> Any:
 
 def store(arrays: Arrays = "numpy") -> Store:
     """This process's connection to the daemon of its node."""
+    stores = _here().stores
     try:
-        known = _here().stores[arrays]
-        known.__contains__(NAMESPACE)
-        return known
-    except KeyError:
-        pass
+        for known in [stores[arrays]] if arrays in stores else list(stores.values()):
+            known.__contains__(NAMESPACE)
+        if arrays in stores:
+            return stores[arrays]
     except Disconnected:  # it was closed, or is from before a shutdown
         forget()
     node = this_node()

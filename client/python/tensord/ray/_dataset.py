@@ -9,44 +9,60 @@ import numpy as np
 import ray
 
 from tensord._errors import BadType, BadValue, Error
-from tensord._formats.contents import Parts, named
+from tensord._formats.contents import Parts, Shape, refusal
+from tensord._formats.libraries import need
 from tensord._moving import Schema, check_schemas, schema_of
 from tensord._store import Store
 from tensord._tensordict import TensorDict
 from tensord.ray import _cluster
 
 
-def _arrays(column: Any, parts: Parts) -> Any:
-    """Ray gives a struct or a list as one Python object for each row."""
-    if column.dtype != object:
-        return column
-    if isinstance(column[0], dict) and all(isinstance(row, dict) for row in column):
+def _stacked(rows: Any, parts: Parts, shape: Shape) -> Any:
+    """What Arrow has no type for, such as a dict of arrays, Ray keeps as an object in each row."""
+    if rows.dtype == object and len(rows) and isinstance(rows[0], dict):
+        if not all(isinstance(row, dict) and row.keys() == rows[0].keys() for row in rows):
+            raise refusal(parts, "rows with different keys")
         return {
-            key: _arrays(np.fromiter((row[key] for row in column), object), (*parts, key))
-            for key in column[0]
+            key: _stacked(np.fromiter((row[key] for row in rows), object), (*parts, key), shape)
+            for key in rows[0]
         }
     with suppress(ValueError):
-        array = np.array([row.tolist() if _is_nested(row) else row for row in column])
+        array = np.array(list(rows)) if rows.dtype == object else rows
         if array.dtype.kind in "biufc":
-            return array
-    raise BadType(
-        f"{named(parts)} holds strings, nulls, ragged rows or other objects, which cannot be "
-        "stored; leave it out with keys="
-    )
+            return array.reshape(shape + array.shape[1:])
+    raise refusal(parts, "strings, ragged rows or other objects")
 
 
-def _is_nested(row: Any) -> bool:
-    return isinstance(row, np.ndarray) and row.dtype == object
+def _arrays(column: Any, parts: Parts, shape: Shape) -> Any:
+    """Ray's own conversion would turn integers beside a null into floats, and widen a struct's."""
+    pa, kind = need("pyarrow", "ray"), column.type
+    if column.null_count and not pa.types.is_floating(kind):  # pandas has no null but NaN
+        raise refusal(parts, "nulls")
+    if pa.types.is_struct(kind):
+        fields = zip(kind.names, column.flatten(), strict=True)
+        return {key: _arrays(field, (*parts, key), shape) for key, field in fields}
+    if pa.types.is_dictionary(kind):
+        return _arrays(column.dictionary_decode(), parts, shape)
+    if isinstance(column, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray):
+        sizes = column.value_lengths().unique().to_pylist() or [0]
+        if len(sizes) > 1:
+            raise refusal(parts, "ragged rows")
+        return _arrays(column.flatten(), parts, (*shape, *sizes))
+    if isinstance(kind, pa.FixedShapeTensorType):
+        if kind.permutation and kind.permutation != sorted(kind.permutation):
+            raise refusal(parts, "tensors with permuted dimensions")
+        return _arrays(column.storage.flatten(), parts, (*shape, *kind.shape))
+    return _stacked(column.to_numpy(zero_copy_only=False), parts, shape)
 
 
 def _load(name: str, shard: Any, length: int) -> Schema:
     """Runs as a task on the shard's node, one block at a time."""
     store, at = _cluster.store(), 0
     rows: TensorDict | None = None
-    for block in shard.iter_batches(batch_size=None, batch_format="numpy"):
-        if not (count := len(next(iter(block.values()), ()))):
-            continue
-        piece = store.tensordict({key: _arrays(c, (key,)) for key, c in block.items()}, [count])
+    tables = shard.iter_batches(batch_size=None, batch_format="pyarrow")
+    for block in (block for table in tables for block in table.to_batches() if len(block)):
+        count = len(block)
+        piece = store.tensordict(_arrays(block.to_struct_array(), (), (count,)), [count])
         rows = store.zeros(piece[0], [length]) if rows is None else rows
         schemas = {"at first": schema_of(rows), "later on": schema_of(piece)}
         check_schemas("the dataset's blocks", schemas)

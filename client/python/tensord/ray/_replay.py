@@ -19,6 +19,7 @@ from tensord.ray._parts import Order
 from tensord.ray._sampling import Batches, Sampler, check_beta
 
 POLL_SECONDS = 0.05
+MOST_ROWS = 1 << 30  # in a sample, as from a plain buffer
 _COUNTS = ("length", "added", "stale_updates", "evicted_early", "bytes", "writers")
 # Shards draw more than is used, so no draw may use anything up.
 _UNSHARDABLE = ("max_samples", "samples_per_insert", "lead")
@@ -37,6 +38,10 @@ def _delete(store: Store, name: str) -> None:
 
 def _stats(store: Store, name: str) -> Any:
     return store[name].stats()
+
+
+def _fullness(store: Store, name: str) -> tuple[int, int]:
+    return len(store[name]), store[name].settings["capacity"]
 
 
 def _empty(store: Store, name: str) -> None:
@@ -109,9 +114,15 @@ class ShardedReplayBuffer:
     def writer(self) -> Callable[..., Writer]:
         return self.local.writer
 
+    def _has_enough(self, timeout: float | None) -> bool:
+        """The shards that are left may have no room for `min_size`, and need then only be full."""
+        shards = self._calls.on_all(_fullness, timeout).values()
+        room = sum(capacity for _, capacity in shards)
+        return bool(sum(length for length, _ in shards) >= min(self._min_size, room))
+
     def _await_rows(self, timeout: float | None) -> None:
         end = time.monotonic() + (np.inf if timeout is None else timeout)
-        while not self._is_ready and self.stats(timeout)["length"] < self._min_size:
+        while not self._is_ready and not self._has_enough(timeout):
             if time.monotonic() >= end:
                 raise Timeout(f"timed out waiting for {self.name!r} to have {self._min_size} rows")
             time.sleep(POLL_SECONDS)
@@ -121,13 +132,14 @@ class ShardedReplayBuffer:
         for option, number in {
             "batch_size": size,
             "length": 1 if length is None else length,
+            "seed": 1 if seed is None else seed,
         }.items():
             if not hasattr(number, "__index__"):
                 raise BadType(f"{option} must be an integer, not {number!r}")
-            if number < 1:
-                raise BadValue(f"{option} must be above 0, not {number}")
+            if option != "seed" and not 1 <= number <= MOST_ROWS:
+                raise BadValue(f"{option} must be above 0 and at most 2^30, not {number}")
         check_beta(beta)
-        return Order(int(size), int(length or 0), pad, seed)
+        return Order(int(size), int(length or 0), pad, None if seed is None else int(seed))
 
     def sample(
         self,
@@ -250,12 +262,15 @@ def replay_buffer(
         )
     if not 0 < patience < np.inf:
         raise BadValue(f"patience cannot be {patience}")
+    if seed is not None and not hasattr(seed, "__index__"):
+        raise BadType(f"seed must be an integer, not {seed!r}")
+    seed = None if seed is None else int(seed)
     local = _cluster.store(arrays)
     outline = None if like is None else outline_of(local.tensordict(like))
     orders = {}
     for shard, node in enumerate(chosen):
         own = {"capacity": (capacity + shard) // len(chosen), "sampler": sampler}
-        own["seed"] = None if seed is None else seed * len(chosen) + shard
+        own["seed"] = None if seed is None else (seed * len(chosen) + shard) % 2**64
         orders[node] = _cluster.keeper_of(node).run.remote(_create, name, outline, options | own)
     _finish_creating(name, orders)
     return ShardedReplayBuffer(name, chosen, arrays, min_size or 0, patience, seed)
