@@ -6,7 +6,7 @@ import pytest
 
 from support import ROOT, output_of
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def examples(page):
@@ -34,3 +34,10 @@ def test_examples_run(page, daemon, tmp_path, monkeypatch):
 def test_links_lead_somewhere(page):
     links = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
     assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def test_the_tests_that_are_named_exist():
+    named = re.findall(r"`([\w/]+\.(?:py|c))::(\w+)`", (ROOT / "docs/reliability.md").read_text())
+    assert named
+    for file, test in named:
+        assert f" {test}(" in (ROOT / "tests" / file).read_text()

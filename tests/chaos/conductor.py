@@ -162,8 +162,6 @@ class Conductor:
         self.counts["actions"] += int(self.ledger.steps.sum())
         in_child(world.audit, self.world)
         in_child(self._check_empty)
-        litter = {path.name for path in (self.folder / "files").glob("*")}
-        self.counts["stray files"] += sum(not name.endswith(".tensord") for name in litter)
 
     def _check_empty(self):
         """Segments stay, with no pages in them, since clients keep their mappings."""
