@@ -485,8 +485,6 @@ def test_the_end_of_the_connection_raises_and_batches_stay(store, daemon, end):
 
 def test_ctrl_c_ends_a_wait_and_loses_no_batch(store, daemon):
     code = """
-        import signal
-        signal.signal(signal.SIGINT, signal.default_int_handler)
         batches = iter(tensord.connect(sys.argv[1]).loader("data", 2))
         taken = [next(batches)]
         print("ready"), input()

@@ -242,8 +242,6 @@ def test_a_stopped_daemon_times_out_and_then_serves_again(store, daemon):
 
 def test_ctrl_c_ends_a_wait_and_its_result_is_given_back(store, daemon):
     code = """
-        import signal
-        signal.signal(signal.SIGINT, signal.default_int_handler)
         store = tensord.connect(sys.argv[1])
         td = store.tensordict({"x": np.ones(32)}, [32])
         for wait in (lambda: store.get("never", timeout=200), td.clone):

@@ -177,8 +177,6 @@ def test_a_producer_that_is_killed_while_it_waits_puts_nothing(store):
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
 def test_a_consumer_that_stops_waiting_takes_no_item(store, number):
     code = """
-import signal
-signal.signal(signal.SIGINT, signal.default_int_handler)
 try:
     print(), queue.get()
 except KeyboardInterrupt:

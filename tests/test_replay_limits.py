@@ -117,8 +117,6 @@ def test_no_sizes_deadlock_and_samples_never_exceed_the_rate(store, sampler):
 @pytest.mark.parametrize("call", ["buffer.sample(9)", "next(buffer.batches(9))", "add()"])
 def test_ctrl_c_ends_a_wait_and_the_buffer_still_works(store, call):
     code = f"""
-        import signal
-        signal.signal(signal.SIGINT, signal.default_int_handler)
         add = lambda: buffer.add({{"n": 7}})
         try:
             {call}

@@ -199,8 +199,7 @@ def test_workers_end_with_the_loop(store, steps):
 @pytest.mark.parametrize("end", ["kill", "ctrl-c", "exit", "daemon"])
 def test_workers_end_with_the_consumer(store, daemon, end):
     code = """
-        import multiprocessing, signal
-        signal.signal(signal.SIGINT, signal.default_int_handler)
+        import multiprocessing
         def transform(batch):
             time.sleep(100 * (sys.argv[2] in ("ctrl-c", "kill") and int(batch.ids[0])))
             return batch
