@@ -25,6 +25,26 @@ except tensord.Deserted as error:
 print(len(shards.local), "rows still mapped")
 """
 
+# Gloo's threads are put behind the main one, so that they still hold tensors when it ends.
+EXIT_AT_ONCE = """
+import os, pathlib, sys
+import numpy as np, torch.distributed as dist
+import tensord, tensord.distributed
+
+os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+sys.setswitchinterval(1)
+dist.init_process_group("gloo")
+shards = tensord.distributed.shard(tensord.connect(), "train", lambda *_: {"x": np.arange(9)})
+tasks = pathlib.Path("/proc/self/task").iterdir()
+workers = [int(task.name) for task in tasks if "runloop" in (task / "comm").read_text()]
+assert workers
+for worker in workers:
+    os.setpriority(os.PRIO_PROCESS, worker, 10)
+tensord.distributed.broadcast(tensord.connect(), "mean", {"x": 1.0})
+if sys.argv[1] == "destroyed":
+    dist.destroy_process_group()
+"""
+
 
 def test_cases_on_three_nodes():
     """In an exchange, two nodes send each other equally many rows. Three need not."""
@@ -46,6 +66,14 @@ def test_a_dead_node_is_an_error(nodes, tmp_path, is_silent):
     assert "deserted: another rank has died or stopped answering while exchanging the rows of" in (
         read_until(survivor, "10000 rows still mapped")
     )
+
+
+@pytest.mark.parametrize("group", ["left", "destroyed"])
+def test_a_rank_may_exit_straight_after_a_call(nodes, tmp_path, group):
+    script = tmp_path / "job.py"
+    script.write_text(EXIT_AT_ONCE)
+    for output in succeed(torchrun(nodes[:1], [3], script, group, **PIPES)):
+        assert "Traceback" not in output
 
 
 def test_without_torch():

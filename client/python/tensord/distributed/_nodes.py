@@ -1,11 +1,12 @@
 """Which ranks share a daemon, and steps that succeed or fail on all ranks together."""
 
-import functools
+import atexit
 import math
+import os
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -19,11 +20,22 @@ T = TypeVar("T")
 TIMEOUT = 600.0
 _BUSY = None
 
+# By the default group's id, and timeout. That group may be NCCL's, which carries no host memory.
+_gloo_groups: dict[tuple[int, float], tuple[Any, Any]] = {}
 
-@functools.lru_cache(maxsize=8)
-def _gloo_group(world: Any, timeout: float) -> Any:
-    """The default group may be NCCL's, which carries no host memory."""
-    return dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout))
+
+@atexit.register
+def _end_groups() -> None:
+    """A gloo thread that frees a tensor while Python exits aborts the process.
+
+    Dropping a group joins its threads, so nothing else may keep a reference to these.
+    """
+    while _gloo_groups:
+        with suppress(ValueError):  # it has gone with the default group
+            dist.destroy_process_group(_gloo_groups.popitem()[1][0])
+
+
+os.register_at_fork(after_in_child=lambda: atexit.unregister(_end_groups))  # it has no threads
 
 
 class Nodes:
@@ -35,8 +47,11 @@ class Nodes:
         if timeout is None or not 0 < timeout < math.inf:
             raise BadValue(f"timeout must be a finite number of seconds above 0, not {timeout}")
         self.doing, self._pulse = doing, min(1.0, timeout / 10)
-        with self.talking():
-            self.group = _gloo_group(dist.group.WORLD, timeout) if group is None else group
+        self._given, self._key = group, (id(dist.group.WORLD), timeout)
+        if group is None and self._key not in _gloo_groups:
+            with self.talking():
+                made = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout))
+            _gloo_groups[self._key] = made, dist.group.WORLD  # which keeps its id from reuse
         self.rank: int = dist.get_rank(self.group)
         if self.rank < 0:
             raise BadValue(f"rank {dist.get_rank()} is not in the group; only its members may call")
@@ -51,6 +66,10 @@ class Nodes:
         self.ranks = list(by_daemon.values())
         self.node = list(by_daemon).index(store._instance)
         self.leaders = [ranks[0] for ranks in self.ranks]
+
+    @property
+    def group(self) -> Any:
+        return _gloo_groups[self._key][0] if self._given is None else self._given
 
     @contextmanager
     def talking(self) -> Iterator[None]:
