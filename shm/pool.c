@@ -559,6 +559,15 @@ tensord_status pool_allocate(struct pool *pool, int count, const int64_t *sizes,
     return status;
 }
 
+// The caller takes a charge from the heap, so this also lifts the fence again. The heap may have
+// half of the addresses that segments leave.
+static tensord_status check_heap(int64_t asked) {
+    int64_t left = spare_now(0).heap - HEADROOM / 2;
+    if (asked <= left) return TENSORD_OK;
+    return FAIL(TENSORD_E_FULL, "asked for %s, but the limit on the daemon's heap leaves only %s",
+                BYTES(asked), BYTES(left > 0 ? left : 0));
+}
+
 tensord_status pool_charge(struct pool *pool, int64_t bytes, struct storage **charge) {
     if (!*charge) {
         struct charge *made = malloc(sizeof *made);
@@ -570,9 +579,9 @@ tensord_status pool_charge(struct pool *pool, int64_t bytes, struct storage **ch
     pthread_mutex_lock(&pool->lock);
     tensord_status status = check_budget(pool, more);
     if (!status && more > 0) status = check_available(pool, more, more);
+    if (!status && more > 0) status = check_heap(more);
     if (!status) set_charge(pool, *charge, bytes);
     pthread_mutex_unlock(&pool->lock);
-    if (!status && more > 0) spare_now(0); // the caller takes them from the heap
     return status;
 }
 

@@ -88,6 +88,8 @@ def test_the_daemon_refuses_what_piles_up_and_recovers(folder, limit, pile_up):
             pile_up(store, pile)
         taken = status_bytes(store.pid, "RssAnon") + store.stats()["used_bytes"]
         assert taken > ROOM / 3
+        if pile_up is pile_up_buffers and limit == "addresses":  # or later requests fail by chance
+            assert status_bytes(store.pid, "VmSize") < 2 * ROOM - 16 * MIB
         assert_old_data_reads(store)
         pile.clear()
         for name in set(store) - {"old"}:
