@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-ROUNDS = 9
-ROUND_SECONDS = 0.05
+ROUNDS = 7
+ROUND_SECONDS = 0.03
 STREAM_ROUNDS = 5
-STREAM_ROUND_SECONDS = 0.3
+STREAM_ROUND_SECONDS = 0.15
 
 
 @dataclass
@@ -45,7 +45,7 @@ def status_number(pid: int, field: str) -> int:
     return numbers[0] if field == "VmRSS" else sum(numbers)
 
 
-def _workers_cpu() -> float:
+def workers_cpu() -> float:
     """Of this process's children, running or ended."""
     running = sum(cpu_of(child.pid) for child in multiprocessing.active_children())
     ended = resource.getrusage(resource.RUSAGE_CHILDREN)
@@ -61,10 +61,10 @@ def _time(call: Callable[[int], Any], numbers: range, daemon: int) -> tuple[floa
 
 
 def _mean(row: Row, call: Callable[[int], Any], numbers: range, daemon: int) -> Sequence[float]:
-    workers = _workers_cpu() if row.batches else 0
+    workers = workers_cpu() if row.batches else 0
     wall, cpu = _time(call, numbers, row.daemon() if row.daemon else daemon)
     if row.batches:
-        cpu += _workers_cpu() - workers
+        cpu += workers_cpu() - workers
     return wall / len(numbers), cpu / len(numbers)
 
 
@@ -100,8 +100,8 @@ def print_header() -> None:
     print("|---|---|---|---|---|---|", flush=True)
 
 
-def measure(row: Row, daemon: int) -> bool:
-    """Prints a line of the table, and returns whether the target is met."""
+def measure(row: Row, daemon: int) -> float:
+    """Prints a line of the table, and returns the ratio."""
     if row.before:
         row.before()
     row.check(row.ours(0), row.theirs(0))
@@ -122,4 +122,4 @@ def measure(row: Row, daemon: int) -> bool:
     times = " | ".join(f"{duration(t[0] / each)} ({duration(t[1] / each)})" for t in (theirs, ours))
     target = "" if row.target is None else f"{row.target:g}x{'' if met else ', missed'}"
     print(f"| {row.name} | {row.peer} | {times} | {ratio:.1f}x | {target} |", flush=True)
-    return met
+    return ratio
