@@ -66,8 +66,8 @@ format: ## Format all code
 	$(VENV)/bin/clang-format -i $(C_FILES)
 	$(VENV)/bin/ruff format .
 
-bench: ## Time tensord beside its peers (ARGS=... picks rows by name)
-	$(call need,build bench)
+bench: ## Time tensord beside its peers, and draw docs/speed.svg (ARGS=... picks rows by name)
+	$(call need,build bench dataset)
 	@$(SUBMAKE) package $(BUILD)/bench_c
 	$(RUN) bench/run.py --c-program $(BUILD)/bench_c $(ARGS)
 

@@ -124,7 +124,7 @@ def epochs(data: Workload) -> Iterator[Row]:
 
     targets = EPOCH_TARGETS.get(data.name, (None, None))
     yield row("numpy", targets[1], data.ours_numpy, take_all)
-    yield row("DataLoader", targets[0], data.ours_torch, lambda n: drain(torchs))
+    yield row("DataLoader, two workers", targets[0], data.ours_torch, lambda n: drain(torchs))
 
 
 def augment(batch: Any) -> Tensors:

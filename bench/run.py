@@ -1,4 +1,7 @@
-"""`make bench`: prints Markdown tables. Arguments pick the rows that have all those words."""
+"""`make bench`: prints Markdown tables, and draws the README's chart if it has timed all its rows.
+
+Arguments pick the rows that have all those words. "chart" picks the chart's.
+"""
 
 import argparse
 import multiprocessing
@@ -9,8 +12,10 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +23,7 @@ import numpy as np
 import tensordict
 import torch
 
+import chart
 import core
 import crowds
 import files
@@ -28,14 +34,23 @@ import readers
 import replay
 import replay_peers
 import tensord
-from harness import duration, measure, print_header, status_number
+import training
+from harness import Row, compare, duration, print_header, status_number
 from workloads import SCHEMAS, Workload
 
 SUITES = {"core": core, "model": model, "loading": loading, "replay": replay, "files": files}
-# Each prints tables of its own, and returns how many targets were missed.
-REPORTS = {"crowds": crowds.measure, "growth": growth.measure}
 # TorchRL needs an older tensordict, so both have a folder of their own in the environment.
 TORCHRL = str(Path(sys.prefix, "torchrl"))
+
+
+@dataclass
+class Results:
+    missed: int = 0  # targets
+    ratios: dict[tuple[str, str], float] = field(default_factory=dict)  # by row and peer
+
+    def add(self, other: "Results") -> None:
+        self.missed += other.missed
+        self.ratios |= other.ratios
 
 
 def describe_machine() -> None:
@@ -63,31 +78,63 @@ def idle_cost() -> None:
     print(f"launch(): {duration(statistics.median(launches))} (target 50 ms).")
 
 
-def run_rows(suite_name: str, dataset: str, words: list[str], *peer: Any) -> int:
-    """Returns how many targets were missed."""
-    missed = 0
+def is_picked(suite: str, row: Row, words: list[str]) -> bool:
+    if "chart" in words:
+        return any((bar.name, bar.peer) == (row.name, row.peer) for bar in chart.BARS)
+    return all(word in f"{suite} {row.name} {row.peer}" for word in words)
+
+
+def run_rows(suite: str, dataset: str, words: list[str], *peer: Any) -> Results:
+    results = Results()
     with tensord.launch() as store:
         stores = {"numpy": store, "torch": tensord.connect(store.socket, "torch")}
-        for row in SUITES[suite_name].rows(Workload(dataset, stores), *peer):
-            if all(word in f"{suite_name} {row.name} {row.peer}" for word in words):
-                missed += not measure(row, store.pid)
-    return missed
+        for row in SUITES[suite].rows(Workload(dataset, stores), *peer):
+            if is_picked(suite, row, words):
+                results.ratios[row.name, row.peer] = ratio = compare(row, store.pid)
+                results.missed += ratio < (row.target or 0)
+    return results
 
 
-def run_apart(*arguments: Any, path: Sequence[str] = ()) -> int:
+def apart(call: Callable[..., Any], *arguments: Any, path: Sequence[str] = ()) -> Any:
     """In a new process, since what numpy's results cost depends on the heap's history."""
     sys.path[:0] = path  # which the child takes over
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        missed = pool.submit(run_rows, *arguments).result()
+        result = pool.submit(call, *arguments).result()
     del sys.path[: len(path)]
-    return missed
+    return result
 
 
-def run_dataset(suite: str, dataset: str, words: list[str]) -> int:
-    if suite != "replay":
-        return run_apart(suite, dataset, words)
-    missed = run_apart(suite, dataset, words, replay_peers.Cpprb)
-    return missed + run_apart(suite, dataset, words, replay_peers.TorchRL, path=[TORCHRL])
+def datasets_of(suite: str, words: list[str]) -> list[str]:
+    if "chart" in words:
+        named = [bar.dataset for bar in chart.BARS if bar.suite == suite]
+    else:
+        named = [name for name in SCHEMAS if name in words] or SCHEMAS
+    return [name for name in SUITES[suite].DATASETS if name in named]
+
+
+def run_suite(suite: str, words: list[str]) -> Results:
+    results = Results()
+    print_header()
+    for dataset in datasets_of(suite, words):
+        job = run_rows, suite, dataset, words
+        if suite == "replay":
+            results.add(apart(*job, replay_peers.Cpprb))
+            results.add(apart(*job, replay_peers.TorchRL, path=[TORCHRL]))
+        else:
+            results.add(apart(*job))
+    print(flush=True)
+    if suite == "replay" and all(word in "replay atari bytes" for word in words):
+        results.missed += not replay.measure_bytes()
+    if suite == "loading" and all(word in "loading eight readers" for word in words):
+        results.missed += not readers.measure()
+    return results
+
+
+def from_c(program: str) -> Results:
+    with tensord.launch() as store:
+        subprocess.run([program, store.socket], check=True)
+    idle_cost()
+    return Results()
 
 
 def main() -> None:
@@ -96,25 +143,24 @@ def main() -> None:
     parser.add_argument("words", nargs="*")
     arguments = parser.parse_args()
     words = arguments.words
+    parts = {suite: partial(run_suite, suite) for suite in SUITES} | {
+        "training": lambda words: Results(ratios=apart(training.measure, words, path=[TORCHRL])),
+        "crowds": lambda _: Results(crowds.measure()),
+        "growth": lambda _: Results(growth.measure()),
+        "c": lambda _: from_c(arguments.c_program),
+    }
+    named = {bar.suite for bar in chart.BARS} if "chart" in words else words
+    row_words = [word for word in words if word not in parts]
     describe_machine()
-    missed = 0
-    reports = [name for name in REPORTS if name in words]
-    for suite in [name for name in SUITES if name in words] or ([] if reports else SUITES):
-        print_header()
-        for dataset in [name for name in SCHEMAS if name in words] or SUITES[suite].DATASETS:
-            if dataset in SUITES[suite].DATASETS:
-                missed += run_dataset(suite, dataset, words)
-        print(flush=True)
-    if all(word in "replay atari bytes" for word in words):
-        missed += not replay.measure_bytes()
-    if all(word in "loading eight readers" for word in words):
-        missed += not readers.measure()
-    missed += sum(REPORTS[name]() for name in (reports if words else REPORTS))
-    if not words:
-        with tensord.launch() as store:
-            subprocess.run([arguments.c_program, store.socket], check=True)
-        idle_cost()
-    print(f"{missed} targets missed.")
+    results, took = Results(), []
+    for name in [name for name in parts if name in named] or (SUITES if words else parts):
+        start = time.perf_counter()
+        results.add(parts[name](row_words))
+        took.append(f"{name} {time.perf_counter() - start:.0f} s")
+    print(f"{results.missed} targets missed. Time taken: {', '.join(took)}.")
+    if "chart" in words or all((bar.name, bar.peer) in results.ratios for bar in chart.BARS):
+        chart.draw(results.ratios)
+        print(f"The chart is in {chart.PATH}")
 
 
 if __name__ == "__main__":
