@@ -43,7 +43,7 @@ def under_ray(words: list[str]) -> dict[str, float]:
     print_header()
     for name, rows in parts.items():
         if all(word in name for word in words):
-            missed += sum(not measure(row, contest.store.pid) for row in rows())
+            missed += sum(measure(row, contest.store.pid) < (row.target or 0) for row in rows())
     print(f"\n{missed} targets missed.\n", flush=True)
     return cluster_costs.under_ray(contest) if has_costs(words) else {}
 

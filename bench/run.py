@@ -35,7 +35,7 @@ import replay
 import replay_peers
 import tensord
 import training
-from harness import Row, compare, duration, print_header, status_number
+from harness import Row, duration, measure, print_header, status_number
 from workloads import SCHEMAS, Workload
 
 SUITES = {"core": core, "model": model, "loading": loading, "replay": replay, "files": files}
@@ -90,7 +90,7 @@ def run_rows(suite: str, dataset: str, words: list[str], *peer: Any) -> Results:
         stores = {"numpy": store, "torch": tensord.connect(store.socket, "torch")}
         for row in SUITES[suite].rows(Workload(dataset, stores), *peer):
             if is_picked(suite, row, words):
-                results.ratios[row.name, row.peer] = ratio = compare(row, store.pid)
+                results.ratios[row.name, row.peer] = ratio = measure(row, store.pid)
                 results.missed += ratio < (row.target or 0)
     return results
 
