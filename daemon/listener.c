@@ -61,7 +61,10 @@ static tensord_status take_lock(struct listener *listener, const char *path) {
         if (flock(fd, LOCK_EX | LOCK_NB)) {
             tensord_status status =
                 errno == EWOULDBLOCK
-                    ? FAIL(TENSORD_E_CONFLICT, "another daemon already serves %s", QUOTED(path))
+                    ? FAIL(TENSORD_E_CONFLICT,
+                           "another daemon already serves %s; use that one, end it with tensorctl "
+                           "stop, or pass another --socket",
+                           QUOTED(path))
                     : FAIL_ERRNO(TENSORD_E_SYSTEM, "cannot lock %s", QUOTED(lock.chars));
             close(fd);
             return status;

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import tensord
+from manual import DOCS, blocks, c_functions
 from support import ROOT
 
 pytestmark = pytest.mark.plain_build
@@ -28,6 +29,19 @@ assert tensord.__file__.startswith(sys.prefix), tensord.__file__
 with tensord.launch() as store:
     td = store.put("data", {"x": np.arange(10)}, [10])
     print(tensord.stack(td[[7, 1, 4, 2]].split(2))["x"].tolist())
+"""
+
+CALLER = """
+int main(void) {
+    tensord_store *store;
+    tensord_value *named;
+    tensord_replay *buffer;
+    double errors[256];
+    for (int at = 0; at < 256; at++) errors[at] = 2;
+    return tensord_connect(NULL, &store) || feed(store) ||
+           tensord_get(store, "replay", NULL, &named) || tensord_replay_open(named, &buffer) ||
+           learn(buffer, errors);
+}
 """
 
 
@@ -166,13 +180,34 @@ def test_example_builds_with_pkg_config(installed, tmp_path, monkeypatch, static
     assert output.startswith("mean pixel 3.00")
 
 
+def test_the_manual_installs_and_builds_its_first_program(source, tmp_path):
+    page = (DOCS / "c.md").read_text()
+    (source / "program.c").write_text(blocks(page, "c")[0])
+    (commands,) = blocks(page, "sh install")
+    output = run("sh", "-ec", commands, cwd=source, HOME=str(tmp_path), **QUICK)
+    assert output.endswith("\n6\n")
+
+
+def test_the_manuals_other_c_examples_run(installed, store, tmp_path):
+    _, *functions = blocks((DOCS / "c.md").read_text(), "c")
+    (tmp_path / "main.c").write_text("\n".join(["#include <tensord.h>", *functions, CALLER]))
+    flags = pkg_config(installed, "--cflags", "--libs")
+    run("cc", "-Wall", "-Werror", "main.c", *flags, cwd=tmp_path)  # also if one is not called
+
+    store.put("train", {"x": np.arange(1000)}, [1000])
+    buffer = store.replay_buffer("replay", 10, sampler="prioritized")
+    buffer.add({"x": 0}, priority=5.0)
+    run(tmp_path / "a.out", LD_LIBRARY_PATH=str(installed / "lib"), TENSORD_SOCKET=store.socket)
+    assert sorted(tensord.cat(list(store["batches"]))["x"]) == list(range(1000))
+    assert buffer.rows().priorities.tolist() == [2.0]
+
+
 @pytest.mark.parametrize(
     ("library", "table"), [("libtensord.so", "--dynamic"), ("libtensord.a", "--extern-only")]
 )
 def test_libraries_export_what_the_header_declares(installed, library, table):
     symbols = run("nm", "--defined-only", table, installed / "lib" / library)
-    header = (installed / "include/tensord.h").read_text()
-    declared = set(re.findall(r"^(?!typedef|//)\w.*?\b(tensord_\w+)\(", header, re.MULTILINE))
+    declared = set(c_functions((installed / "include/tensord.h").read_text()))
     assert set(re.findall(r"^\w+ \w (\S+)$", symbols, re.MULTILINE)) == declared
 
 

@@ -48,7 +48,8 @@ def _connected(
     try:
         store = connect(socket, memory=getattr(options, "memory", None), timeout=patience)
     except Disconnected as error:
-        raise Failure(f"no daemon is running: {error}", NOT_RUNNING) from None
+        advice = "" if options.socket else "; for one from launch(), pass --socket"
+        raise Failure(f"no daemon is running: {error}{advice}", NOT_RUNNING) from None
     with store, timeout(patience) if is_quick else nullcontext():
         yield store
 
