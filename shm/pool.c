@@ -1,11 +1,8 @@
 #include "shm/pool.h"
 
 #include <malloc.h>
-#include <string.h>
-#include <sys/mman.h>
-#include <unistd.h>
 
-#include "shm/gpu.h"
+#include "shm/gaps.h"
 #include "shm/host.h"
 #include "shm/memfd.h"
 #include "shm/spare.h"
@@ -19,148 +16,24 @@
 // breaks up huge pages.
 #define SLACK (INT64_C(16) << 20)
 
-enum {
-    SLACK_SHARE = 8,
-    SMALL_PAGES = HUGE_PAGE / 4096, // in a huge one, at most
-    CLASS_BITS = 3,                 // size classes to each power of two, as a logarithm
-    CLASSES = 64 << CLASS_BITS,
-    PAGES_PER_PART = 8,
-    PAGES_PER_TRIM = 8,
-};
-
-enum page_state { ABSENT, PROMISED, RESIDENT };
-
-struct page {
-    int users; // the blocks that touch it
-    enum page_state state;
-    uint64_t idle_since;
-    int hole_count; // its small pages that have no memory, though it is resident
-    uint64_t holes[SMALL_PAGES / 64];
-};
+enum { SLACK_SHARE = 8, PAGES_PER_TRIM = 8 };
 
 struct pool {
     pthread_mutex_t lock;
-    struct pool_usage usage;
-    int64_t mapped, promised, idle, charged; // bytes
+    struct pool_usage usage; // but for `resident`
+    struct residency residency;
+    int64_t mapped, charged; // bytes
     int device;
     int64_t granularity; // of a segment's size
-    uint64_t period;
     struct segment *segments;
-    uint64_t classes_in_use[CLASSES / 64];
-    struct block *free[CLASSES], *last_free[CLASSES]; // hollow blocks come last
+    struct gaps gaps;
 };
-
-static int size_class(int64_t size) {
-    int power = 63 - __builtin_clzll((uint64_t)size);
-    return power << CLASS_BITS | (int)((size >> (power - CLASS_BITS)) & ((1 << CLASS_BITS) - 1));
-}
-
-static void list_free(struct pool *pool, struct block *block) {
-    int class = size_class(block->storage.size);
-    block->is_free = true;
-    block->is_hollow = false;
-    block->prev_free = NULL;
-    block->next_free = pool->free[class];
-    *(block->next_free ? &block->next_free->prev_free : &pool->last_free[class]) = block;
-    pool->free[class] = block;
-    pool->classes_in_use[class / 64] |= UINT64_C(1) << class % 64;
-}
-
-static void unlist_free(struct pool *pool, struct block *block) {
-    int class = size_class(block->storage.size);
-    block->is_free = false;
-    *(block->prev_free ? &block->prev_free->next_free : &pool->free[class]) = block->next_free;
-    *(block->next_free ? &block->next_free->prev_free : &pool->last_free[class]) = block->prev_free;
-    if (!pool->free[class]) pool->classes_in_use[class / 64] &= ~(UINT64_C(1) << class % 64);
-}
-
-// A good fit in constant time, freed last and so likely still in the cache.
-static struct block *find_free(const struct pool *pool, int64_t size) {
-    int class = size_class(size);
-    struct block *block = pool->free[class];
-    for (int tries = 0; block && tries < 8; tries++, block = block->next_free)
-        if (block->storage.size >= size) return block;
-    class++;
-    uint64_t larger = ~UINT64_C(0) << class % 64;
-    for (int word = class / 64; word < CLASSES / 64; word++, larger = ~UINT64_C(0))
-        if (pool->classes_in_use[word] & larger)
-            return pool->free[word * 64 + __builtin_ctzll(pool->classes_in_use[word] & larger)];
-    return NULL;
-}
-
-static int64_t first_page(const struct block *block) { return block_offset(block) / HUGE_PAGE; }
-static int64_t end_page(const struct block *block) {
-    return (block_offset(block) + block->storage.size + HUGE_PAGE - 1) / HUGE_PAGE;
-}
-
-static void set_state(struct pool *pool, struct page *page, enum page_state state) {
-    pool->promised += HUGE_PAGE * ((state == PROMISED) - (page->state == PROMISED));
-    pool->usage.resident += HUGE_PAGE * ((state == RESIDENT) - (page->state == RESIDENT));
-    page->state = state;
-    if (state != ABSENT) return;
-    pool->usage.resident += page->hole_count * host_page_size();
-    page->hole_count = 0;
-    memset(page->holes, 0, sizeof page->holes);
-}
-
-// Counts the small pages from `start` to `end` of resident pages that are holes, or are not.
-// With `flips`, they become the other.
-static int64_t count_small_pages(struct segment *segment, int64_t start, int64_t end, bool holes,
-                                 bool flips) {
-    int64_t size = host_page_size();
-    int64_t bytes = 0;
-    for (int64_t at = start / size * size; at < end; at += size) {
-        struct page *page = &segment->pages[at / HUGE_PAGE];
-        if (page->state != RESIDENT || (holes && !page->hole_count)) {
-            at += HUGE_PAGE - at % HUGE_PAGE - size;
-            continue;
-        }
-        int64_t small = at % HUGE_PAGE / size;
-        uint64_t bit = UINT64_C(1) << small % 64;
-        if (!(page->holes[small / 64] & bit) == holes) continue;
-        bytes += size;
-        if (!flips) continue;
-        page->holes[small / 64] ^= bit;
-        page->hole_count += holes ? -1 : 1;
-        segment->pool->usage.resident += holes ? size : -size;
-    }
-    return bytes;
-}
-
-static void discard(struct pool *pool, struct segment *segment, int64_t at) {
-    if (!pool->device) memfd_discard(segment->fd, at * HUGE_PAGE, HUGE_PAGE);
-    set_state(pool, &segment->pages[at], ABSENT);
-    pool->idle -= HUGE_PAGE;
-}
-
-static void absorb_next(struct block *block) {
-    struct block *next = block->after;
-    block->storage.size += next->storage.size;
-    block->after = next->after;
-    if (block->after) block->after->before = block;
-    free(next);
-}
 
 static void give_back(struct pool *pool, struct block *block) {
     pool->usage.used -= block->storage.size;
     pool->usage.blocks--;
-    for (int64_t at = first_page(block); at < end_page(block); at++) {
-        struct page *page = &block->segment->pages[at];
-        if (--page->users) continue;
-        page->idle_since = pool->period;
-        if (page->state == RESIDENT) pool->idle += HUGE_PAGE;
-        else set_state(pool, page, ABSENT);
-    }
-    if (block->after && block->after->is_free) {
-        unlist_free(pool, block->after);
-        absorb_next(block);
-    }
-    if (block->before && block->before->is_free) {
-        block = block->before;
-        unlist_free(pool, block);
-        absorb_next(block);
-    }
-    list_free(pool, block);
+    block_vacate_pages(block);
+    gaps_add(&pool->gaps, block);
 }
 
 struct charge {
@@ -191,66 +64,25 @@ struct block *block_of(struct storage *storage) {
     return storage && storage->destroy == block_destroy ? (struct block *)storage : NULL;
 }
 
-static void segment_free(struct segment *segment) {
-    if (segment->base) munmap(segment->base, (size_t)segment->size);
-    if (segment->fd >= 0) close(segment->fd);
-    for (struct block *block = segment->first, *next; block; block = next) {
-        next = block->after;
-        free(block);
-    }
-    free(segment->pages);
-    free(segment);
-}
-
-static int64_t round_up(int64_t size, int64_t unit) { return (size + unit - 1) / unit * unit; }
-
 // The size of a segment that many blocks will share.
 static int64_t slab_size(const struct pool *pool) {
     int64_t size = pool->mapped / (pool->device ? 16 : 4);
     int64_t least = pool->device ? MIN_GPU_SEGMENT : MIN_SEGMENT;
     if (pool->device && least > pool->usage.limit / 16) least = pool->usage.limit / 16 + 1;
-    return round_up(size > least ? size : least, pool->granularity);
+    return round_up_to(size > least ? size : least, pool->granularity);
 }
 
-// The daemon never touches device memory. It only needs addresses for it that nothing else has.
-static tensord_status back_with_gpu(struct pool *pool, struct segment *segment) {
-    TRY(gpu_allocate(pool->device, segment->size, &segment->fd));
-    char *base = mmap(NULL, (size_t)segment->size, PROT_NONE,
-                      MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    if (base == MAP_FAILED)
-        return FAIL_ERRNO(TENSORD_E_FULL, "cannot reserve %s of addresses", BYTES(segment->size));
-    segment->base = base;
-    for (int64_t at = 0; at < segment->size / HUGE_PAGE; at++)
-        set_state(pool, &segment->pages[at], RESIDENT);
-    pool->idle += segment->size;
-    return TENSORD_OK;
-}
-
-static tensord_status back_with_memfd(struct segment *segment) {
-    TRY(memfd_new("tensord-segment", segment->size, &segment->fd));
-    return memfd_map(segment->fd, segment->size, &segment->base);
-}
-
-static tensord_status segment_new(struct pool *pool, int64_t size, struct block **whole) {
-    static _Atomic uint64_t last_id;
-    struct segment *segment = malloc(sizeof *segment);
-    if (!segment) return FAIL_NOMEM();
-    *segment = (struct segment){pool, pool->segments, ++last_id, -1, .size = size};
-    segment->first = calloc(1, sizeof *segment->first);
-    segment->pages = calloc((size_t)(size / HUGE_PAGE), sizeof *segment->pages);
-    tensord_status status = segment->first && segment->pages ? TENSORD_OK : FAIL_NOMEM();
-    if (!status) status = pool->device ? back_with_gpu(pool, segment) : back_with_memfd(segment);
-    if (status) {
-        segment_free(segment);
-        return status;
-    }
-    *whole = segment->first;
-    **whole =
-        (struct block){{0, segment->base, size, block_destroy, pool->device}, .segment = segment};
-    list_free(pool, *whole);
+static tensord_status add_segment(struct pool *pool, int64_t size, struct block **whole) {
+    struct segment *segment = NULL;
+    TRY(segment_new(&pool->residency, pool->device, size, &segment));
+    segment->pool = pool;
+    segment->next = pool->segments;
     pool->segments = segment;
     pool->mapped += size;
     pool->usage.segments++;
+    *whole = segment->first;
+    (*whole)->storage.destroy = block_destroy;
+    gaps_add(&pool->gaps, *whole);
     return TENSORD_OK;
 }
 
@@ -258,30 +90,48 @@ static bool is_empty(const struct segment *segment) {
     return segment->first->is_free && !segment->first->after;
 }
 
-static int64_t trim(struct pool *pool, uint64_t before, int64_t quota);
+// Discards up to `quota` pages that have been idle since before a period, and closes segments that
+// are left with nothing. Returns what remains of the quota.
+static int64_t trim(struct pool *pool, uint64_t before, int64_t quota) {
+    for (struct segment **link = &pool->segments; *link && quota;) {
+        struct segment *segment = *link;
+        if (!segment_trim(segment, before, &quota)) {
+            link = &segment->next;
+            continue;
+        }
+        *link = segment->next;
+        gaps_remove(&pool->gaps, segment->first);
+        pool->mapped -= segment->size;
+        pool->usage.segments--;
+        segment_free(segment);
+    }
+    return quota;
+}
+
+static void shed(struct pool *pool) { trim(pool, UINT64_MAX, INT64_MAX); }
 
 // Under a limit on addresses, idle segments make way and a slab may have to do with less.
 static tensord_status grow_on_host(struct pool *pool, int64_t needed, int64_t wanted,
                                    struct block **whole) {
-    if (spare_now(pool->promised).addresses - HEADROOM < wanted) trim(pool, UINT64_MAX, INT64_MAX);
-    int64_t room = spare_now(pool->promised).addresses - HEADROOM;
+    if (spare_now(pool->residency.promised).addresses - HEADROOM < wanted) shed(pool);
+    int64_t room = spare_now(pool->residency.promised).addresses - HEADROOM;
     if (room < needed)
         return FAIL(TENSORD_E_FULL,
                     "asked for %s, but the daemon's limit on address space leaves only %s",
                     BYTES(needed), BYTES(room > 0 ? room : 0));
-    return segment_new(pool, wanted < room ? wanted : room / HUGE_PAGE * HUGE_PAGE, whole);
+    return add_segment(pool, wanted < room ? wanted : room / HUGE_PAGE * HUGE_PAGE, whole);
 }
 
 // On a GPU the budget bounds whole segments, so idle ones make way and a slab may have to do with
 // less.
 static tensord_status grow(struct pool *pool, int64_t size, struct block **whole) {
-    int64_t needed = round_up(size, pool->granularity);
+    int64_t needed = round_up_to(size, pool->granularity);
     int64_t wanted = needed > slab_size(pool) ? needed : slab_size(pool);
     if (!pool->device) return grow_on_host(pool, needed, wanted, whole);
-    int64_t limit = round_up(pool->usage.limit, pool->granularity);
-    if (pool->mapped + wanted <= limit && !segment_new(pool, wanted, whole)) return TENSORD_OK;
-    trim(pool, UINT64_MAX, INT64_MAX);
-    if (pool->mapped + needed <= limit) return segment_new(pool, needed, whole);
+    int64_t limit = round_up_to(pool->usage.limit, pool->granularity);
+    if (pool->mapped + wanted <= limit && !add_segment(pool, wanted, whole)) return TENSORD_OK;
+    shed(pool);
+    if (pool->mapped + needed <= limit) return add_segment(pool, needed, whole);
     return FAIL(TENSORD_E_FULL,
                 "the store's share of the GPU is full: asked for %s in one piece, with %s of %s "
                 "taken by segments that are in use",
@@ -294,76 +144,24 @@ static bool would_strand(const struct pool *pool, const struct block *block, int
            is_empty(block->segment);
 }
 
-// Makes `rest` of all but the first `size` bytes of `block`.
-static void cut(struct block *block, int64_t size, struct block *rest) {
-    *rest = (struct block){block->storage, block->segment, .before = block, .after = block->after};
-    rest->storage.data += size;
-    rest->storage.size -= size;
-    if (rest->after) rest->after->before = rest;
-    block->after = rest;
-    block->storage.size = size;
-}
-
-// Takes `size` bytes, `lead` bytes into the free `*block`, and leaves the rest free.
-static tensord_status carve(struct pool *pool, struct block **block, int64_t lead, int64_t size) {
-    bool has_tail = (*block)->storage.size > lead + size;
-    struct block *middle = lead ? malloc(sizeof *middle) : NULL;
-    struct block *tail = has_tail ? malloc(sizeof *tail) : NULL;
-    if ((lead && !middle) || (has_tail && !tail)) {
-        free(middle);
-        free(tail);
-        return FAIL_NOMEM();
-    }
-    unlist_free(pool, *block);
-    if (middle) {
-        cut(*block, lead, middle);
-        list_free(pool, *block);
-        *block = middle;
-    }
-    if (tail) {
-        cut(*block, size, tail);
-        list_free(pool, tail);
-    }
-    return TENSORD_OK;
-}
-
 static int64_t alignment_of(int64_t size) {
-    return round_up(size, LEAF_ALIGNMENT) < host_page_size() ? LEAF_ALIGNMENT : host_page_size();
+    return round_up_to(size, LEAF_ALIGNMENT) < host_page_size() ? LEAF_ALIGNMENT : host_page_size();
 }
 
 static int64_t lead_in(const struct block *block, int64_t size) {
     return -block_offset(block) & (alignment_of(size) - 1);
 }
 
-// What new blocks lack: whole pages, and bytes in the holes of others.
-struct lack {
-    int64_t pages, holes;
-};
-
-static int64_t holes_under(const struct block *block, bool fills) {
-    int64_t start = block_offset(block);
-    return count_small_pages(block->segment, start, start + block->storage.size, true, fills);
-}
-
 static tensord_status take(struct pool *pool, int64_t size, bool may_wait, struct storage **taken,
                            struct lack *lack) {
-    struct block *block = find_free(pool, size);
+    struct block *block = gaps_find(&pool->gaps, size);
     if (block && lead_in(block, size) + size > block->storage.size)
-        block = find_free(pool, size + alignment_of(size));
+        block = gaps_find(&pool->gaps, size + alignment_of(size));
     if (block && would_strand(pool, block, size)) block = NULL;
     if (!block && pool->device && !may_wait) return STATUS_DEFER;
     if (!block) TRY(grow(pool, size, &block));
-    TRY(carve(pool, &block, lead_in(block, size), size));
-    bool meets_holes = false;
-    for (int64_t at = first_page(block); at < end_page(block); at++) {
-        struct page *page = &block->segment->pages[at];
-        if (page->hole_count && !page->users) discard(pool, block->segment, at); // to be huge again
-        meets_holes |= page->hole_count > 0;
-        if (!page->users++ && page->state == RESIDENT) pool->idle -= HUGE_PAGE;
-        if (page->state == ABSENT) set_state(pool, page, PROMISED);
-        lack->pages += page->state != RESIDENT;
-    }
-    if (meets_holes) lack->holes += holes_under(block, false);
+    TRY(gaps_carve(&pool->gaps, &block, lead_in(block, size), size));
+    block_occupy_pages(block, lack);
     pool->usage.used += size;
     pool->usage.blocks++;
     block->storage.refs = 1;
@@ -371,88 +169,42 @@ static tensord_status take(struct pool *pool, int64_t size, bool may_wait, struc
     return TENSORD_OK;
 }
 
-static bool is_due(const struct page *page, uint64_t before) {
-    return !page->users && page->state == RESIDENT && page->idle_since < before;
-}
-
-static bool is_all_due(const struct segment *segment, uint64_t before) {
-    for (int64_t at = 0; at < segment->size / HUGE_PAGE; at++)
-        if (!is_due(&segment->pages[at], before)) return false;
-    return true;
-}
-
-// Discards up to `quota` pages that have been idle since before a period, and closes segments that
-// are left with nothing. Returns what remains of the quota.
-static int64_t trim(struct pool *pool, uint64_t before, int64_t quota) {
-    for (struct segment **link = &pool->segments; *link && quota;) {
-        struct segment *segment = *link;
-        bool unused = true;
-        bool goes_whole = pool->device && is_all_due(segment, before);
-        for (int64_t at = 0; at < segment->size / HUGE_PAGE; at++) {
-            struct page *page = &segment->pages[at];
-            if (pool->device ? goes_whole : quota && is_due(page, before)) {
-                discard(pool, segment, at);
-                quota -= quota > 0;
-            }
-            unused &= page->state == ABSENT;
-        }
-        if (!unused) {
-            link = &segment->next;
-            continue;
-        }
-        *link = segment->next;
-        unlist_free(pool, segment->first);
-        pool->mapped -= segment->size;
-        pool->usage.segments--;
-        segment_free(segment);
-    }
-    return quota;
-}
-
-// Gives back the whole small pages of a free block, and moves it to the end of its class.
-static void hollow_out(struct pool *pool, struct block *block) {
-    int64_t start = round_up(block_offset(block), host_page_size());
-    int64_t end = (block_offset(block) + block->storage.size) / host_page_size() * host_page_size();
-    if (count_small_pages(block->segment, start, end, false, true))
-        memfd_discard(block->segment->fd, start, end - start);
-    block->is_hollow = true;
-    if (!block->next_free) return;
-    struct block **last = &pool->last_free[size_class(block->storage.size)];
-    unlist_free(pool, block);
-    block->is_free = true;
-    block->prev_free = *last;
-    block->next_free = NULL;
-    *last = (*last)->next_free = block;
-}
-
-// Until at most `resident` bytes are, if that can be. The largest gaps go first.
-static void close_gaps(struct pool *pool, int64_t resident) {
-    for (int class = CLASSES - 1; class >= size_class(host_page_size()); class--)
-        while (pool->usage.resident > resident && pool->free[class] &&
-               !pool->free[class]->is_hollow)
-            hollow_out(pool, pool->free[class]);
-}
-
-// Touching memory that is not there kills a process, so ask first. Idle memory makes way, and then
-// the gaps between blocks. `more` is needed beside the pages that have been promised.
-static tensord_status check_available(struct pool *pool, int64_t asked, int64_t more) {
-    int64_t needed = pool->promised + more;
+// Idle memory makes way for `needed` bytes within the budget, and then the gaps between blocks.
+static void keep_to_budget(struct pool *pool, int64_t needed) {
+    const struct residency *residency = &pool->residency;
     int64_t allowed = pool->usage.limit - pool->charged - needed;
-    int64_t excess = pool->usage.resident - allowed;
-    if (excess > 0 && pool->idle) trim(pool, UINT64_MAX, (excess + HUGE_PAGE - 1) / HUGE_PAGE);
-    int64_t slack = SLACK + pool->usage.limit / SLACK_SHARE;
-    if (pool->usage.resident - allowed > slack) close_gaps(pool, allowed + slack);
-    int64_t left = spare_now(needed).memory - HEADROOM;
-    if (left < 0) {
+    int64_t excess = residency->resident - allowed;
+    if (excess > 0 && residency->idle) trim(pool, UINT64_MAX, (excess + HUGE_PAGE - 1) / HUGE_PAGE);
+    int64_t most = allowed + SLACK + pool->usage.limit / SLACK_SHARE;
+    if (residency->resident > most) gaps_close(&pool->gaps, residency, most);
+}
+
+// Touching memory that is not there kills a process, so ask first. Beside the pages that have been
+// promised, `holes` are about to be filled, and the caller is about to take `heap`, which is why
+// that is not fenced off.
+static tensord_status check_available(struct pool *pool, int64_t asked, int64_t holes,
+                                      int64_t heap) {
+    int64_t promised = pool->residency.promised + holes;
+    keep_to_budget(pool, promised + heap);
+    struct spare spare = spare_now(promised);
+    int64_t lacking = heap + HEADROOM - spare.memory;
+    if (lacking > 0) {
         malloc_trim(0);
-        int64_t enough = pool->usage.resident + left - HUGE_PAGE;
-        trim(pool, UINT64_MAX, INT64_MAX);
-        if (enough >= pool->usage.used - pool->charged - asked) close_gaps(pool, enough);
-        left = spare_now(needed).memory - HEADROOM;
+        int64_t enough = pool->residency.resident - lacking - HUGE_PAGE;
+        shed(pool);
+        if (enough >= pool->usage.used - pool->charged - asked)
+            gaps_close(&pool->gaps, &pool->residency, enough);
+        spare = spare_now(promised);
     }
-    if (left >= 0) return TENSORD_OK;
-    return FAIL(TENSORD_E_FULL, "asked for %s, but the machine or its cgroup has only %s to spare",
-                BYTES(asked), BYTES(left + needed > 0 ? left + needed : 0));
+    int64_t left = spare.memory + promised - HEADROOM;
+    if (left < promised + heap)
+        return FAIL(TENSORD_E_FULL,
+                    "asked for %s, but the machine or its cgroup has only %s to spare",
+                    BYTES(asked), BYTES(left > 0 ? left : 0));
+    left = spare.heap - HEADROOM / 2; // the heap may have half of the addresses that segments leave
+    if (!heap || heap <= left) return TENSORD_OK;
+    return FAIL(TENSORD_E_FULL, "asked for %s, but the limit on the daemon's heap leaves only %s",
+                BYTES(asked), BYTES(left > 0 ? left : 0));
 }
 
 static tensord_status check_budget(const struct pool *pool, int64_t asked) {
@@ -463,20 +215,7 @@ static tensord_status check_budget(const struct pool *pool, int64_t asked) {
                 BYTES(pool->usage.limit));
 }
 
-// Only the pages at a block's two ends can have holes, as only they have other users.
-static tensord_status fill_holes(const struct block *block) {
-    int64_t start = block_offset(block);
-    int64_t end = start + block->storage.size;
-    for (int64_t at = start, next; at < end; at = next) {
-        next = round_up(at + 1, HUGE_PAGE) < end ? round_up(at + 1, HUGE_PAGE) : end;
-        if (block->segment->pages[at / HUGE_PAGE].hole_count)
-            TRY(memfd_fill(block->segment->fd, at, next - at));
-    }
-    holes_under(block, true);
-    return TENSORD_OK;
-}
-
-static int64_t rounded(int64_t size) { return round_up(size, alignment_of(size)); }
+static int64_t rounded(int64_t size) { return round_up_to(size, alignment_of(size)); }
 
 static tensord_status take_all(struct pool *pool, int count, const int64_t *sizes, bool may_wait,
                                struct storage **blocks, int64_t *fresh) {
@@ -490,9 +229,9 @@ static tensord_status take_all(struct pool *pool, int count, const int64_t *size
     while (taken < count &&
            !(status = take(pool, rounded(sizes[taken]), may_wait, &blocks[taken], &lack)))
         taken++;
-    if (!status && (lack.pages || lack.holes)) status = check_available(pool, asked, lack.holes);
+    if (!status && (lack.pages || lack.holes)) status = check_available(pool, asked, lack.holes, 0);
     for (int at = 0; lack.holes && !status && at < count; at++)
-        status = fill_holes((struct block *)blocks[at]);
+        status = block_fill_holes((struct block *)blocks[at]);
     *fresh = lack.pages;
     if (!status) return TENSORD_OK;
     while (taken) give_back(pool, (struct block *)blocks[--taken]);
@@ -501,42 +240,17 @@ static tensord_status take_all(struct pool *pool, int count, const int64_t *size
 }
 
 struct population {
-    struct page_run {
-        struct segment *segment;
-        int64_t first, count;
-    } *runs;
+    struct page_run *runs;
     atomic_bool failed;
 };
 
 static void populate_run(void *context, int64_t part) {
     struct population *population = context;
     struct page_run run = population->runs[part];
-    struct segment *segment = run.segment;
-    if (memfd_populate(segment->fd, segment->base, run.first * HUGE_PAGE, run.count * HUGE_PAGE))
-        population->failed = true;
-    // Counted as resident even after a failure, so that what did arrive gets trimmed.
-    pthread_mutex_lock(&segment->pool->lock);
-    for (int64_t at = run.first; at < run.first + run.count; at++)
-        set_state(segment->pool, &segment->pages[at], RESIDENT);
-    pthread_mutex_unlock(&segment->pool->lock);
-}
-
-// Lists the pages of the blocks that lack memory, in runs.
-static int64_t list_runs(struct storage *const *blocks, int count, struct page_run *runs) {
-    int64_t listed = 0;
-    for (int index = 0; index < count; index++) {
-        const struct block *block = (const struct block *)blocks[index];
-        for (int64_t at = first_page(block); at < end_page(block); at++) {
-            if (block->segment->pages[at].state == RESIDENT) continue;
-            struct page_run *last = listed ? &runs[listed - 1] : NULL;
-            int64_t gap =
-                last && last->segment == block->segment ? at - last->first - last->count : 1;
-            if (gap == -1) continue; // shared with the block before
-            if (!gap && last->count < PAGES_PER_PART) last->count++;
-            else runs[listed++] = (struct page_run){block->segment, at, 1};
-        }
-    }
-    return listed;
+    if (page_run_populate(run)) population->failed = true;
+    pthread_mutex_lock(&run.segment->pool->lock);
+    page_run_settle(run);
+    pthread_mutex_unlock(&run.segment->pool->lock);
 }
 
 tensord_status pool_allocate(struct pool *pool, int count, const int64_t *sizes,
@@ -547,7 +261,7 @@ tensord_status pool_allocate(struct pool *pool, int count, const int64_t *sizes,
     pthread_mutex_lock(&pool->lock);
     tensord_status status = take_all(pool, count, sizes, runner, blocks, &fresh);
     if (!status && fresh) population.runs = malloc((size_t)fresh * sizeof *population.runs);
-    if (population.runs) run_count = list_runs(blocks, count, population.runs);
+    if (population.runs) run_count = page_runs_list(blocks, count, population.runs);
     pthread_mutex_unlock(&pool->lock);
     if (status || !fresh) return status;
 
@@ -557,15 +271,6 @@ tensord_status pool_allocate(struct pool *pool, int count, const int64_t *sizes,
     free(population.runs);
     for (int at = 0; at < count && status; at++) storage_unref(blocks[at]);
     return status;
-}
-
-// The caller takes a charge from the heap, so this also lifts the fence again. The heap may have
-// half of the addresses that segments leave.
-static tensord_status check_heap(int64_t asked) {
-    int64_t left = spare_now(0).heap - HEADROOM / 2;
-    if (asked <= left) return TENSORD_OK;
-    return FAIL(TENSORD_E_FULL, "asked for %s, but the limit on the daemon's heap leaves only %s",
-                BYTES(asked), BYTES(left > 0 ? left : 0));
 }
 
 tensord_status pool_charge(struct pool *pool, int64_t bytes, struct storage **charge) {
@@ -578,8 +283,7 @@ tensord_status pool_charge(struct pool *pool, int64_t bytes, struct storage **ch
     int64_t more = bytes - (*charge)->size;
     pthread_mutex_lock(&pool->lock);
     tensord_status status = check_budget(pool, more);
-    if (!status && more > 0) status = check_available(pool, more, more);
-    if (!status && more > 0) status = check_heap(more);
+    if (!status && more > 0) status = check_available(pool, more, 0, more);
     if (!status) set_charge(pool, *charge, bytes);
     pthread_mutex_unlock(&pool->lock);
     return status;
@@ -590,7 +294,7 @@ tensord_status pool_new(int64_t limit, struct pool **pool) {
     if (!*pool) return FAIL_NOMEM();
     pthread_mutex_init(&(*pool)->lock, NULL);
     (*pool)->usage.limit = limit;
-    (*pool)->period = 1;
+    (*pool)->residency.period = 1;
     (*pool)->granularity = HUGE_PAGE;
     return TENSORD_OK;
 }
@@ -598,7 +302,7 @@ tensord_status pool_new(int64_t limit, struct pool **pool) {
 tensord_status pool_new_on_gpu(int64_t limit, int device, int64_t granularity, struct pool **pool) {
     TRY(pool_new(limit, pool));
     (*pool)->device = device;
-    (*pool)->granularity = round_up(HUGE_PAGE, granularity);
+    (*pool)->granularity = round_up_to(HUGE_PAGE, granularity);
     return TENSORD_OK;
 }
 
@@ -620,13 +324,14 @@ void pool_raise_limit(struct pool *pool, int64_t limit) {
 struct pool_usage pool_usage(struct pool *pool) {
     pthread_mutex_lock(&pool->lock);
     struct pool_usage usage = pool->usage;
+    usage.resident = pool->residency.resident;
     pthread_mutex_unlock(&pool->lock);
     return usage;
 }
 
 bool pool_has_idle_memory(struct pool *pool) {
     pthread_mutex_lock(&pool->lock);
-    bool idle = pool->idle > 0 && !pool->device;
+    bool idle = pool->residency.idle > 0 && !pool->device;
     for (const struct segment *segment = pool->segments; segment && pool->device;
          segment = segment->next)
         idle |= is_empty(segment);
@@ -636,19 +341,19 @@ bool pool_has_idle_memory(struct pool *pool) {
 
 void pool_age(struct pool *pool) {
     pthread_mutex_lock(&pool->lock);
-    pool->period++;
+    pool->residency.period++;
     pthread_mutex_unlock(&pool->lock);
 }
 
 bool pool_trim(struct pool *pool) {
     pthread_mutex_lock(&pool->lock);
-    bool more = trim(pool, pool->period - 1, PAGES_PER_TRIM) == 0;
+    bool more = trim(pool, pool->residency.period - 1, PAGES_PER_TRIM) == 0;
     pthread_mutex_unlock(&pool->lock);
     return more;
 }
 
 void pool_shed(struct pool *pool) {
     pthread_mutex_lock(&pool->lock);
-    trim(pool, UINT64_MAX, INT64_MAX);
+    shed(pool);
     pthread_mutex_unlock(&pool->lock);
 }

@@ -1,38 +1,13 @@
 // The store's memory: blocks carved from segments, under a budget. Safe to use from any thread.
 //
-// A segment is a sparse memfd. Its huge pages get memory when a block first lands on them, keep it
-// for reuse when their blocks are gone, and lose it in pool_trim. All bookkeeping is private.
-// Where scattered blocks keep too much of it, the gaps between them lose theirs too.
-// On a GPU a segment is one allocation of the driver's, which comes and goes whole.
+// Memory stays for reuse when its blocks are gone, until pool_trim. Where scattered blocks keep too
+// much of it, the gaps between them lose theirs too. All bookkeeping is private.
 #pragma once
 
 #include "shm/parallel.h"
-#include "tensor/node.h"
+#include "shm/segment.h"
 
 struct pool;
-
-struct segment {
-    struct pool *pool;
-    struct segment *next;
-    uint64_t id; // never reused
-    int fd;
-    char *base;
-    int64_t size;
-    struct block *first;
-    struct page *pages;
-};
-
-// A range of a segment. Free ranges are blocks too.
-struct block {
-    struct storage storage;
-    struct segment *segment;             // NULL in a charge
-    struct block *before, *after;        // its neighbours in the segment
-    struct block *prev_free, *next_free; // in its size class
-    bool is_free;
-    bool is_hollow;      // free, and without memory of its own
-    uint64_t written;    // for the pool's owner: when it last wrote to the block
-    uint64_t mark, note; // scratch for the pool's owner, to visit each block of a tree once
-};
 
 struct pool_usage {
     int64_t limit, used, resident, blocks, segments;
@@ -57,9 +32,6 @@ tensord_status pool_charge(struct pool *pool, int64_t bytes, struct storage **ch
 
 // NULL if the storage is not a pool's.
 struct block *block_of(struct storage *storage);
-static inline int64_t block_offset(const struct block *block) {
-    return block->storage.data - block->segment->base;
-}
 
 bool pool_has_idle_memory(struct pool *pool);
 // Starts a new period. Memory that was idle for all of the last one is due to be trimmed.
