@@ -3,8 +3,12 @@
 #pragma once
 
 #include "proto/ops.h"
-#include "tensor/error.h"
+#include "shm/memfd.h"
 
-// Whatever these have set is the caller's to close and unmap, even after a failure.
-tensord_status board_create(int *fd, char **words);
-tensord_status board_map(int fd, char **words);
+static inline tensord_status board_create(int *fd, char **words) {
+    return memfd_new_readonly("tensord-board", BOARD_BYTES, fd, words);
+}
+
+static inline tensord_status board_map(int fd, char **words) {
+    return memfd_map_readonly(fd, BOARD_BYTES, words);
+}

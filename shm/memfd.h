@@ -10,6 +10,10 @@ tensord_status memfd_new(const char *name, int64_t size, int *fd);
 // Refuses a file that is shorter than `size` or could become so. Undo with munmap.
 tensord_status memfd_map(int fd, int64_t size, char **base);
 
+// A file that can be written to only at `*base`. Whatever this has set is the caller's to close and
+// unmap, even after a failure.
+tensord_status memfd_new_readonly(const char *name, int64_t size, int *fd, char **base);
+tensord_status memfd_map_readonly(int fd, int64_t size, char **base);
 // Backs whole huge pages of the mapping at `base` with memory, keeping what they hold.
 tensord_status memfd_populate(int fd, char *base, int64_t offset, int64_t length);
 // Likewise for any range, with small pages.
