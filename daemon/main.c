@@ -7,6 +7,7 @@
 
 #include "daemon/activation.h"
 #include "daemon/connection.h"
+#include "proto/size.h"
 #include "shm/host.h"
 #include "shm/spare.h"
 

@@ -24,6 +24,3 @@ struct lock_path endpoint_lock_path(const char *path);
 
 // `path` is for the error message.
 tensord_status endpoint_peer(int socket, const char *path, struct ucred *peer);
-
-// Parses "4GiB", "1.5G", "512MB" or a number of bytes.
-tensord_status size_parse(const char *text, int64_t *bytes);

@@ -9,6 +9,7 @@
 
 #include "client/c/call.h"
 #include "client/c/trust.h"
+#include "proto/size.h"
 #include "shm/host.h"
 
 // A daemon that another process is starting, or that is just leaving, gets this long.
