@@ -1,5 +1,4 @@
-// The state folder: a snapshot for each name, written now and then and at the end, read at the
-// start.
+// The state folder: a snapshot of each name, read at the start, written at times and at the end.
 #pragma once
 
 #include <dirent.h>

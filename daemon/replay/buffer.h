@@ -37,9 +37,12 @@ tensord_status replay_lay_out(const struct replay *replay, struct node *model, s
 void replay_stir(struct replay *replay);
 int64_t replay_waiting(const struct replay *replay, const struct waiter_kind *kind);
 
-// writers.c
+// adding.c
 
 extern const struct waiter_kind admission_kind;
+
+// writers.c
+
 void writers_drain(struct replay *replay);
 // Asks to be told of the next row, and says whether one has come meanwhile.
 bool writers_listen(struct replay *replay);

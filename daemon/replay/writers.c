@@ -1,50 +1,12 @@
 // Takes rows in from the writers' rings.
-//
-// An entry that is committed outlives its writer. Rings are drained before anything looks at the
-// buffer, so that adding needs neither a reply nor, mostly, a wake-up.
-#include <inttypes.h>
+#include "daemon/replay/writers.h"
 
-#include "daemon/replay/buffer.h"
-#include "daemon/replay/extras.h"
-#include "daemon/tasks.h"
 #include "shm/host.h"
 #include "shm/isa.h"
-
-// How far writers may run ahead under samples_per_insert, unless `lead` says.
-enum { LEAD_ROWS = 256, LEAD_SHARE_OF_MIN_SIZE = 10 };
 
 // The bytes of a ring are in another CPU's cache.
 enum { PREFETCH_AHEAD = 2048 };
 enum { STREAMED_WIDTH = 4096 };
-
-struct environment {
-    cell_id last; // its latest row, if that still has this id and its episode goes on
-    int64_t last_id;
-};
-
-// On a GPU: the cells of one group that the client writes to, in the order of their use.
-struct reserved {
-    cell_id *cells;
-    int64_t first, end;
-};
-
-struct row_writer {
-    struct lease lease;
-    struct link link;
-    struct replay *replay;
-    struct storage *block;
-    struct step_ring *ring;
-    struct ring_geometry geometry;
-    uint64_t read, written; // `written` as last seen
-    int64_t slot;           // of the entry at `read`
-    int64_t next_time;      // of that entry, during a drain
-    struct row_writer *later[2];
-    bool is_closed, is_broken;
-    int64_t environment_count;
-    struct environment *environments;
-    cell_id *frames; // of each environment's latest row, with a reference each
-    struct reserved *reserved;
-};
 
 static char *first_entry(const struct row_writer *writer) {
     return writer->ring->entries + writer->slot * writer->geometry.entry_bytes;
@@ -66,7 +28,7 @@ static void give_back_reserved(struct row_writer *writer) {
     table_unpin(table, pin, writer->block);
 }
 
-static void writer_free(struct row_writer *writer) {
+void writer_free(struct row_writer *writer) {
     struct table *table = writer->replay->table;
     int frame_count = table->packing.frame_count;
     for (int64_t at = 0; writer->frames && at < writer->environment_count * frame_count; at++)
@@ -294,172 +256,4 @@ void writers_set_limited(struct replay *replay) {
     LIST_EACH(&replay->writers)
         CONTAINER_OF(link, struct row_writer, link)->ring->is_limited =
             replay->limits.samples_per_insert > 0;
-}
-
-// If some of its rows have found no room yet, a later drain frees it.
-static void writer_end(struct lease *lease) {
-    struct row_writer *writer = (struct row_writer *)lease;
-    struct record *record = writer->replay->waiting.owner;
-    writer->ring->is_closed = 1;
-    writers_drain(writer->replay);
-    writer->is_closed = true;
-    if (writer->read == writer->written) writer_free(writer);
-    record_unref(record);
-}
-
-tensord_status serve_writer(struct request *request) {
-    struct replay *replay = NULL;
-    void *held = NULL;
-    TRY(read_replay(request, &replay));
-    TRY(read_held(request, HOLD_BLOCK, &held));
-    uint64_t count = read_uint(&request->arguments);
-    TRY(arguments_end(request));
-    if (!replay->table) return FAIL(TENSORD_E_VALUE, "the buffer has not been sized");
-    const struct packing *packing = &replay->table->packing;
-    struct ring_geometry geometry = ring_geometry_of(packing, replay->on_gpu);
-    struct storage *block = held;
-    if (block->device || block->size < geometry.block_bytes || count - 1 >= MAX_ENVIRONMENTS)
-        return FAIL(TENSORD_E_VALUE, "a writer needs a ring of %s, and 1 to %d environments",
-                    BYTES(geometry.block_bytes), MAX_ENVIRONMENTS);
-    struct row_writer *writer = malloc(sizeof *writer);
-    if (!writer) return FAIL_NOMEM();
-    *writer = (struct row_writer){
-        {1, writer_end},
-        .replay = replay,
-        .block = storage_ref(block),
-        .ring = (struct step_ring *)block->data,
-        .geometry = geometry,
-        .environment_count = (int64_t)count,
-        .environments = calloc(count, sizeof(struct environment)),
-        .frames = calloc(count * (size_t)packing->frame_count + 1, sizeof(cell_id)),
-        .reserved =
-            replay->on_gpu ? calloc((size_t)packing->group_count, sizeof(struct reserved)) : NULL};
-    *writer->ring =
-        (struct step_ring){.wants_nudge = 1, .is_limited = replay->limits.samples_per_insert > 0};
-    link_append(&replay->writers, &writer->link);
-    record_ref(replay->waiting.owner);
-    bool is_whole = writer->environments && writer->frames && (writer->reserved || !replay->on_gpu);
-    tensord_status status = table_claim_frames(replay->table, writer->environment_count);
-    if (!is_whole) status = FAIL_NOMEM();
-    if (!status) reply_hold(request, HOLD_LEASE, writer);
-    lease_unref(&writer->lease);
-    return status;
-}
-
-static tensord_status read_writer(struct request *request, struct row_writer **writer) {
-    struct lease *lease = NULL;
-    TRY(read_lease(request, writer_end, &lease));
-    *writer = (struct row_writer *)lease;
-    writers_drain((*writer)->replay);
-    if (!(*writer)->is_broken) return TENSORD_OK;
-    return FAIL(TENSORD_E_PROTOCOL, "the writer's ring held a malformed entry");
-}
-
-// One may cross with `leave`, so that its writer has ended.
-tensord_status serve_nudge(struct request *request) {
-    struct row_writer *writer = NULL;
-    read_writer(request, &writer);
-    return arguments_end(request);
-}
-
-// Writers are let in while a sampler waits, so that no sizes can make the two wait for each other.
-static bool has_run_ahead(const struct replay *replay) {
-    const tensord_replay_limits *limits = &replay->limits;
-    int64_t lead = limits->min_size / LEAD_SHARE_OF_MIN_SIZE;
-    int64_t room = replay->settings.capacity - limits->min_size; // more would replace unseen rows
-    if (lead < LEAD_ROWS) lead = LEAD_ROWS;
-    if (lead > room) lead = room;
-    if (limits->lead) lead = limits->lead;
-    return limits->samples_per_insert > 0 && replay->table->length >= limits->min_size &&
-           replay->credit >= (double)(limits->min_size + lead) * limits->samples_per_insert &&
-           replay->credit >= (double)replay->last_sample && !replay_waiting(replay, &sample_kind);
-}
-
-struct admission {
-    struct waiter waiter;
-    struct row_writer *writer;
-    bool heeds_limit;
-};
-
-static tensord_status attempt_admission(struct request *request, struct waiter *waiter) {
-    const struct admission *admission = (struct admission *)waiter;
-    struct row_writer *writer = admission->writer;
-    writers_drain(writer->replay);
-    if (admission->heeds_limit && has_run_ahead(writer->replay)) return STATUS_DEFER;
-    if (writer->read != writer->written) return STATUS_DEFER; // for cells that a copy has pinned
-    write_nil(&request->writer);
-    return TENSORD_OK;
-}
-
-static void release_admission(struct waiter *waiter) {
-    lease_unref(&((struct admission *)waiter)->writer->lease);
-}
-
-static const char *explain_admission(const struct waiter *waiter, const char **name) {
-    (void)name;
-    const struct admission *admission = (const struct admission *)waiter;
-    return admission->heeds_limit && has_run_ahead(admission->writer->replay) ? "samples" : "turn";
-}
-
-const struct waiter_kind admission_kind = {sizeof(struct admission), attempt_admission,
-                                           release_admission, .explain = explain_admission};
-
-tensord_status serve_admit(struct request *request) {
-    struct admission admission = {{&admission_kind}};
-    TRY(read_writer(request, &admission.writer));
-    admission.heeds_limit = read_bool(&request->arguments);
-    TRY(arguments_end(request));
-    lease_ref(&admission.writer->lease);
-    return waiter_serve(request, &admission.writer->replay->waiting, &admission.waiter);
-}
-
-// Cells that an earlier write has left unused come first.
-static tensord_status reserve_cells(struct row_writer *writer, int group, int64_t count) {
-    struct table *table = writer->replay->table;
-    struct reserved *reserved = &writer->reserved[group];
-    int64_t kept = reserved->end - reserved->first;
-    if (kept >= count) return TENSORD_OK;
-    if (kept)
-        memmove(reserved->cells, reserved->cells + reserved->first, (size_t)kept * sizeof(cell_id));
-    *reserved = (struct reserved){reserved->cells, 0, kept};
-    TRY(array_resize(&reserved->cells, count, sizeof(cell_id)));
-    TRY(table_make_room(table, group, count - kept));
-    while (reserved->end < count)
-        reserved->cells[reserved->end++] =
-            group ? cells_take(&table->groups[group]) : table_take_row(table);
-    return TENSORD_OK;
-}
-
-tensord_status serve_cells(struct request *request) {
-    struct row_writer *writer = NULL;
-    int64_t counts[MAX_FRAMES + 1];
-    TRY(read_writer(request, &writer));
-    struct table *table = writer->replay->table;
-    int groups = read_ints(&request->arguments, MAX_FRAMES + 1, counts);
-    request->arguments.failed |= !writer->reserved || groups != table->packing.group_count;
-    TRY(arguments_end(request));
-    int64_t total = groups;
-    for (int group = 0; group < groups; total += counts[group++]) {
-        if (counts[group] < 0 || counts[group] > writer->geometry.capacity * MAX_FRAMES)
-            return FAIL(TENSORD_E_VALUE, "%" PRId64 " cells are more than a ring has",
-                        counts[group]);
-        TRY(reserve_cells(writer, group, counts[group]));
-    }
-    AUTO_PLAN struct plan plan = task_plan(request->server, INT64_MAX);
-    AUTO_NODE struct node *extras = NULL;
-    struct node *leaf = NULL;
-    TRY(extras_plan(&extras, "addresses", TENSORD_INT64, &(struct shape){1, {total}}, &plan,
-                    &leaf));
-    TRY(extras_plan_blocks(&extras, table, &plan));
-    TRY(task_place(request->server, &plan, NULL));
-    extras_write_starts(extras, table);
-    int64_t *next = (int64_t *)leaf->data;
-    for (int group = 0; group < groups; group++) {
-        const struct reserved *reserved = &writer->reserved[group];
-        *next++ = table_address(table, group, 0);
-        for (int64_t at = 0; at < counts[group]; at++)
-            *next++ = table_address(table, group, reserved->cells[reserved->first + at]);
-    }
-    write_tree(&request->writer, extras, &request->blocks);
-    return TENSORD_OK;
 }
