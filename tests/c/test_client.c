@@ -229,6 +229,63 @@ static void arrays_outlive_the_store(void **state) {
     tensord_array_release(&ids);
 }
 
+static tensord_status load_head(void *loads, tensord_value **data) {
+    ++*(int *)loads;
+    return tensord_take(stored, &TENSORD_SLICE(0, 2, 1), 1, data);
+}
+
+static void a_name_is_loaded_once_for_each_tag(void **state) {
+    (void)state;
+    const char *tags[] = {"first", "first", "second"};
+    uint64_t versions[3];
+    int loads = 0;
+    for (int at = 0; at < 3; at++) {
+        tensord_value *head = NULL;
+        assert_ok(tensord_get_or_create(store, "head", tags[at], load_head, &loads, &head));
+        versions[at] = tensord_version(head);
+        assert_rows(head, 0, 1);
+    }
+    assert_int_equal(loads, 2);
+    assert_true(versions[0] == versions[1] && versions[1] < versions[2]);
+
+    AUTO_FREE tensord_name_stats *listed = NULL;
+    size_t count = 0;
+    assert_ok(tensord_list(store, "data", &listed, &count));
+    assert_int_equal(count, 1);
+    assert_string_equal(listed->name, "head");
+    assert_int_equal(listed->length, 2);
+    assert_ok(tensord_delete(store, "head"));
+}
+
+static void writes_to_an_isolated_array_stay_private(void **state) {
+    (void)state;
+    tensord_value *readonly = NULL;
+    tensord_array ids;
+    assert_ok(tensord_get(store, "data", &(tensord_get_options){.readonly = true}, &readonly));
+    assert_ok(tensord_leaf(readonly, ID, &ids));
+    assert_ok(tensord_array_isolate(&ids));
+    assert_int_equal(((int64_t *)ids.data)[7]++, 7);
+    assert_rows(take(readonly, TENSORD_AT(7)), 7);
+    tensord_array_release(&ids);
+    tensord_free(readonly);
+}
+
+static void stopping_takes_force_while_data_is_unsaved(void **state) {
+    (void)state;
+    tensord_store *brief = NULL;
+    bool found = false;
+    assert_ok(tensord_launch(NULL, &brief));
+    assert_true(tensord_store_started(brief));
+    assert_int_not_equal(tensord_store_pid(brief), tensord_store_pid(store));
+    assert_ok(tensord_put(brief, "unsaved", stored, NULL));
+    assert_fails(tensord_stop(brief, false), TENSORD_E_VALUE, "\"unsaved\"");
+    assert_ok(tensord_stop(brief, true));
+    assert_fails(tensord_contains(brief, "unsaved", &found), TENSORD_E_DISCONNECTED, "has gone");
+    tensord_shutdown(brief);
+    assert_fails(tensord_contains(brief, "unsaved", &found), TENSORD_E_DISCONNECTED, "closed");
+    tensord_close(brief);
+}
+
 #define WITH_STORE(function) cmocka_unit_test_setup_teardown(function, set_up, tear_down)
 
 int main(void) {
@@ -239,6 +296,9 @@ int main(void) {
         WITH_STORE(threads_share_a_store_and_a_handle),
         WITH_STORE(a_forked_child_keeps_what_its_parent_frees),
         WITH_STORE(arrays_outlive_the_store),
+        WITH_STORE(a_name_is_loaded_once_for_each_tag),
+        WITH_STORE(writes_to_an_isolated_array_stay_private),
+        WITH_STORE(stopping_takes_force_while_data_is_unsaved),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
