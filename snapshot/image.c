@@ -1,5 +1,7 @@
 #include "snapshot/image.h"
 
+#include "proto/key.h"
+
 void image_free(struct image *image) {
     buffer_free(&image->state);
     node_list_free(&image->trees);
@@ -8,12 +10,7 @@ void image_free(struct image *image) {
 }
 
 tensord_status image_set_text(struct image *image, struct slice text, const char **field) {
-    TRY(name_check(text.bytes, text.length));
-    char *copy = arena_take(&image->arena, text.length + 1, 1);
-    if (!copy) return FAIL_NOMEM();
-    *(char *)mempcpy(copy, text.bytes, text.length) = '\0';
-    *field = copy;
-    return TENSORD_OK;
+    return name_copy(text, &image->arena, field);
 }
 
 tensord_status image_set_state(struct image *image, struct slice frame) {

@@ -114,9 +114,12 @@ static bool is_for_daemon(struct node *leaf, const void *context) {
            block_in(intaker->store, leaf->storage);
 }
 
+tensord_status clone_leaves(struct node **leaves, const void *store) {
+    return derive_node((tensord_store *)store, leaves, &(struct step){.kind = STEP_CLONE});
+}
+
 static tensord_status clone_in_daemon(struct node **leaves, const void *intaker) {
-    return derive_node(((const struct intaker *)intaker)->store, leaves,
-                       &(struct step){.kind = STEP_CLONE});
+    return clone_leaves(leaves, ((const struct intaker *)intaker)->store);
 }
 
 static tensord_status copy_if_outside(struct node *leaf, void *context, struct node **result) {

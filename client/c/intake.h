@@ -18,6 +18,8 @@ tensord_status intake_tree_to(tensord_store *store, enum intake how, int device,
 // A snapshot of `value` as `store` can use it. With a NULL store, just a snapshot.
 tensord_status intake_value_to(tensord_store *store, enum intake how, int device,
                                tensord_value *value, struct snapshot *snapshot);
+// An edit for tree_edit_leaves, which copies leaves that are in the store already.
+tensord_status clone_leaves(struct node **leaves, const void *store);
 
 static inline tensord_status intake_tree(tensord_store *store, enum intake how,
                                          struct node **tree) {

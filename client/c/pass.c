@@ -83,11 +83,6 @@ static bool picks_unbatched(struct node *leaf, const void *context) {
     return is_unbatched(leaf);
 }
 
-static tensord_status clone_leaves(struct node **leaves, const void *pass) {
-    return derive_node(((const struct pass *)pass)->stream.store, leaves,
-                       &(struct step){.kind = STEP_CLONE});
-}
-
 static tensord_status collect_batch(tensord_stream *stream, struct order *order, bool waits,
                                     tensord_value **batch) {
     struct pass *pass = (struct pass *)stream;
@@ -97,7 +92,7 @@ static tensord_status collect_batch(tensord_stream *stream, struct order *order,
     TRY(collect_rows(pass, order, waits, &rows));
     if (!rows) return TENSORD_OK;
     AUTO_NODE struct node *tree = node_ref(rows->node);
-    TRY(tree_edit_leaves(&tree, picks_unbatched, clone_leaves, pass));
+    TRY(tree_edit_leaves(&tree, picks_unbatched, clone_leaves, stream->store));
     return value_new(stream->store, node_take(&tree), batch);
 }
 

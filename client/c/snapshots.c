@@ -40,10 +40,6 @@ static bool needs_copy(struct node *leaf, const void *context) {
     return !leaf->device || !leaf_is_dense(leaf);
 }
 
-static tensord_status clone_leaves(struct node **leaves, const void *store) {
-    return derive_node((tensord_store *)store, leaves, &(struct step){.kind = STEP_CLONE});
-}
-
 static tensord_status read_cell_lists(struct call *call, struct reader *fields,
                                       struct node **extras, struct image *image) {
     TRY(read_extras(fields, &call->blocks, extras));

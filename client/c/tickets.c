@@ -4,6 +4,7 @@
 // root down to a nested handle: each is a key, or the position of a lazy stack's member.
 #include "client/c/blocks.h"
 #include "client/c/value.h"
+#include "proto/key.h"
 
 // With the values' lock held.
 static void write_places(struct writer *writer, const tensord_value *value, size_t below) {
@@ -12,14 +13,8 @@ static void write_places(struct writer *writer, const tensord_value *value, size
         return;
     }
     write_places(writer, value->parent, below + 1);
-    if (!value->key) {
-        write_int(writer, value->member);
-        return;
-    }
-    size_t depth = 0;
-    while (value->key[depth]) depth++;
-    write_list(writer, depth);
-    for (size_t at = 0; at < depth; at++) write_string(writer, value->key[at]);
+    if (value->key) write_key(writer, value->key);
+    else write_int(writer, value->member);
 }
 
 struct issue {
@@ -104,18 +99,11 @@ static tensord_status enter_member(tensord_value *value, int64_t member, tensord
     return tensord_take(value, index, (size_t)info.stack_dim + 1, inner);
 }
 
-static tensord_status enter(tensord_value *value, struct reader *places, msgpack_zone *zone,
-                            tensord_value **inner) {
+static tensord_status enter(tensord_value *value, struct reader *places, tensord_value **inner) {
     if (!next_is(places, MSGPACK_OBJECT_ARRAY)) return enter_member(value, read_int(places), inner);
-    struct reader parts = read_list(places);
-    const char *key[TENSORD_MAX_DEPTH + 1] = {NULL};
-    for (int depth = 0; parts.left && depth < TENSORD_MAX_DEPTH; depth++) {
-        struct slice part = read_string(&parts);
-        char *text = msgpack_zone_malloc(zone, part.length + 1);
-        if (!text) return FAIL_NOMEM();
-        *(char *)mempcpy(text, part.bytes, part.length) = '\0';
-        key[depth] = text;
-    }
+    CLEANUP(arena_free) struct arena arena = {0};
+    tensord_key key = NULL;
+    TRY(read_key(places, &arena, &key));
     return tensord_entry(value, key, inner);
 }
 
@@ -145,7 +133,7 @@ static tensord_status redeem(tensord_store *store, struct slice body, msgpack_zo
     }
     while (places.left) {
         tensord_value *inner = NULL;
-        TRY(enter(opened, &places, zone, &inner));
+        TRY(enter(opened, &places, &inner));
         tensord_free(opened);
         opened = inner;
     }

@@ -2,27 +2,10 @@
 
 #include <inttypes.h>
 
+#include "proto/key.h"
 #include "tensor/edit.h"
 
 #define KEY(...) ((const char *const[]){__VA_ARGS__, NULL})
-
-static tensord_status read_key(struct reader *reader, struct arena *arena, tensord_key *key) {
-    struct reader parts = read_list(reader);
-    if (parts.left > TENSORD_MAX_DEPTH) return FAIL(TENSORD_E_LIMIT, "a key is nested too deeply");
-    const char **next = arena_take(arena, parts.left + 1, sizeof *next);
-    if (!next) return FAIL_NOMEM();
-    *key = next;
-    while (parts.left) {
-        struct slice part = read_string(&parts);
-        TRY(name_check(part.bytes, part.length));
-        char *text = arena_take(arena, part.length + 1, 1);
-        if (!text) return FAIL_NOMEM();
-        *(char *)mempcpy(text, part.bytes, part.length) = '\0';
-        *next++ = text;
-    }
-    *next = NULL;
-    return read_check(&parts, "key");
-}
 
 tensord_status read_rules(struct reader *reader, struct rules *rules) {
     struct reader list = read_list(reader);
