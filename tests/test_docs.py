@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 
 import tensord
-from cuda.test_builds import needs_toolkit, standin  # noqa: F401
 from manual import DOCS, PAGES, blocks, fenced
 from support import ROOT, assert_clean_exit, output_of, start_daemon
 from test_torchrl import TORCHRL
@@ -18,7 +17,7 @@ from test_torchrl import TORCHRL
 # The words that may follow an opening fence.
 KINDS = {
     "python": "a page's blocks run in order, in one new interpreter",
-    "py": "the same for those that need a GPU, on the stand-in driver",
+    "py": "they need a GPU: cuda/test_manual.py runs them on the stand-in driver",
     "diff": "the new side runs",
     "sh": "it runs, beside a daemon",
     "console": "likewise, and prints what is shown",
@@ -29,15 +28,6 @@ KINDS = {
     "sh admin": "it would change the machine, so it only has to parse",
     "text": "no program",
 }
-
-GPU_SETTING = """
-import numpy as np, tensord
-data = {"image": np.zeros((60_000, 28, 28), np.uint8), "label": np.arange(60_000) % 10}
-store = tensord.connect()
-store.put("train", data, [60_000])
-def model(images):
-    assert images.__dlpack_device__() == (2, 0)
-"""
 
 # The script around each diff, by a word that only it has.
 AROUND_DIFFS = {
@@ -132,16 +122,6 @@ def test_python_runs(code, run_script):
     run_script(code)
 
 
-@needs_toolkit
-@each_page("py")
-def test_python_for_a_gpu_runs(code, standin, monkeypatch, request):  # noqa: F811
-    monkeypatch.setenv("LD_LIBRARY_PATH", str(standin.parent))  # before the daemon starts
-    # torch cannot use the stand-in, so leaves come as a numpy store gives them.
-    imports = "import torch\n" * ("torch." in code)
-    code = code.replace('arrays="torch"', 'arrays="numpy"')
-    request.getfixturevalue("run_script")(GPU_SETTING + imports + code)
-
-
 @pytest.mark.plain_build
 @each_block("diff")
 def test_the_new_side_of_a_diff_runs(code, run_script):
@@ -151,12 +131,14 @@ def test_the_new_side_of_a_diff_runs(code, run_script):
     run_script(around.format(new_side), PYTHONPATH=os.pathsep.join(path))
 
 
+@pytest.mark.plain_build
 @each_block("sh")
 def test_commands_run(code, run_shell):
     done = run_shell(code)
     assert (done.returncode, done.stdout) == (0, "")
 
 
+@pytest.mark.plain_build
 @each_block("console")
 def test_commands_print_what_is_shown(code, run_shell):
     assert code.startswith("$ ")
@@ -170,6 +152,7 @@ def test_the_daemon_takes_a_units_options(code, folder):
     assert_clean_exit(start_daemon(f"{folder}/s", *options.split()))
 
 
+@pytest.mark.plain_build
 @each_block("sh admin")
 def test_commands_for_an_administrator_parse(code):
     subprocess.run(["sh", "-nc", code], check=True)
