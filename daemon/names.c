@@ -1,6 +1,7 @@
 #include "daemon/names.h"
 
 #include "daemon/rehearsal.h"
+#include "tensor/patch.h"
 
 // A get or a claim.
 struct wish {
@@ -190,24 +191,43 @@ tensord_status serve_refresh(struct request *request) {
     return reply_state(request, record, readonly, false);
 }
 
-// Key edits are worked out by the client and swapped in here, if nobody else's came first.
-tensord_status serve_commit(struct request *request) {
-    void *held = NULL;
-    TRY(read_held(request, HOLD_RECORD, &held));
-    struct record *record = held;
-    uint64_t revision = read_uint(&request->arguments);
-    AUTO_NODE struct node *tree = NULL;
-    TRY(read_source(request, &request->arguments, record->tree, &tree));
-    TRY(arguments_end(request));
-    TRY(check_stored(tree));
-    if (is_leaf(tree) || record->service)
-        return FAIL(TENSORD_E_TYPE, "a record must keep its kind");
-    if (revision != record->revision)
-        return FAIL(TENSORD_E_CONFLICT, "the keys of %s have changed meanwhile",
-                    QUOTED(record->name));
+static tensord_status commit_tree(struct request *request, struct record *record,
+                                  struct node *tree) {
+    if (!tree || is_leaf(tree)) return FAIL(TENSORD_E_TYPE, "a record must keep its kind");
     write_list(&request->writer, 2);
     if (reply_hold(request, HOLD_TREE, tree))
         record_update(&request->server->catalog, record, tree);
     write_uint(&request->writer, record->revision);
     return TENSORD_OK;
+}
+
+// It grants no hold on the new tree, which would make the next patch copy it.
+static tensord_status commit_patch(struct request *request, struct record *record, tensord_key key,
+                                   struct node *entry) {
+    if (!reply_is_sure(request)) return TENSORD_OK;
+    TRY(tree_patch(&record->tree, key, entry));
+    record_update(&request->server->catalog, record, record->tree);
+    write_uint(&request->writer, record->revision);
+    return TENSORD_OK;
+}
+
+// Key edits are worked out by the client and take effect here, if nobody else's came first.
+tensord_status serve_commit(struct request *request) {
+    struct reader *arguments = &request->arguments;
+    void *held = NULL;
+    TRY(read_held(request, HOLD_RECORD, &held));
+    struct record *record = held;
+    uint64_t revision = read_uint(arguments);
+    AUTO_NODE struct node *source = NULL;
+    if (!skip_nil(arguments)) TRY(read_source(request, arguments, record->tree, &source));
+    CLEANUP(arena_free) struct arena arena = {0};
+    tensord_key key = NULL;
+    if (arguments->left) TRY(read_nested_key(arguments, &arena, &key));
+    TRY(arguments_end(request));
+    if (source) TRY(check_stored(source));
+    if (record->service) return FAIL(TENSORD_E_TYPE, "a record must keep its kind");
+    if (revision != record->revision)
+        return FAIL(TENSORD_E_CONFLICT, "the keys of %s have changed meanwhile",
+                    QUOTED(record->name));
+    return key ? commit_patch(request, record, key, source) : commit_tree(request, record, source);
 }

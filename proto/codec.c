@@ -16,6 +16,31 @@ void read_gpu(struct reader *reader, struct gpu_uuid *uuid) {
     else reader->failed = true;
 }
 
+void write_nested_key(struct writer *writer, tensord_key key) {
+    size_t depth = 0;
+    while (key && key[depth]) depth++;
+    write_list(writer, depth);
+    for (size_t at = 0; at < depth; at++) write_string(writer, key[at]);
+}
+
+tensord_status read_nested_key(struct reader *reader, struct arena *arena, tensord_key *key) {
+    struct reader parts = read_list(reader);
+    TRY(weight_check((struct weight){.depth = (int)parts.left}));
+    const char **next = arena_take(arena, parts.left + 1, sizeof *next);
+    if (!next) return FAIL_NOMEM();
+    *key = next;
+    while (parts.left) {
+        struct slice part = read_string(&parts);
+        TRY(name_check(part.bytes, part.length));
+        char *text = arena_take(arena, part.length + 1, 1);
+        if (!text) return FAIL_NOMEM();
+        *(char *)mempcpy(text, part.bytes, part.length) = '\0';
+        *next++ = text;
+    }
+    *next = NULL;
+    return read_check(&parts, "key");
+}
+
 static void write_leaf(struct writer *writer, const struct node *leaf, struct block_names *names) {
     bool names_gpu = leaf->device && !node_numel(leaf); // any other is where its block is
     write_list(writer, names_gpu ? 7 : 6);

@@ -17,6 +17,10 @@ struct block_names {
 void write_gpu(struct writer *writer, int device);
 void read_gpu(struct reader *reader, struct gpu_uuid *uuid);
 
+// NULL is written as a key of no parts.
+void write_nested_key(struct writer *writer, tensord_key key);
+tensord_status read_nested_key(struct reader *reader, struct arena *arena, tensord_key *key);
+
 void write_tree(struct writer *writer, struct node *tree, struct block_names *names);
 // `similar` may be NULL. Where its keys are the same, the new tree shares their table.
 tensord_status read_tree(struct reader *reader, struct block_names *names,

@@ -45,21 +45,14 @@ tensord_status read_limits(struct reader *reader, tensord_replay_limits *limits)
     return read_end(&fields, "limits");
 }
 
-static void write_key(struct writer *writer, tensord_key key) {
-    size_t depth = 0;
-    while (key && key[depth]) depth++;
-    write_list(writer, depth);
-    for (size_t at = 0; at < depth; at++) write_string(writer, key[at]);
-}
-
 void write_rules(struct writer *writer, const tensord_key_rule *rules, size_t count) {
     write_list(writer, count);
     for (size_t at = 0; at < count; at++) {
         const tensord_key_rule *rule = &rules[at];
         write_list(writer, 4);
         write_uint(writer, rule->kind);
-        write_key(writer, rule->key);
-        write_key(writer, rule->base);
+        write_nested_key(writer, rule->key);
+        write_nested_key(writer, rule->base);
         write_int(writer, rule->frames);
     }
 }

@@ -108,7 +108,7 @@ static tensord_status set(struct node **tree, struct setting setting) {
         struct node **child = &(*tree)->children[position];
         struct weight before = node_weight(*child);
         TRY_UNDER(name, set(child, setting));
-        branch_reweigh(*tree, before, *child);
+        dict_reweigh(*tree, before, *child);
         return TENSORD_OK;
     }
     AUTO_NODE struct node *child = position < 0 ? NULL : node_ref((*tree)->children[position]);
@@ -164,20 +164,17 @@ static tensord_status discard(struct node **tree, const void *context) {
     if (position < 0) return TENSORD_OK;
     if (!key[1]) return dict_remove(tree, position);
     if (is_leaf((*tree)->children[position])) return TENSORD_OK;
-    AUTO_NODE struct node *child = node_ref((*tree)->children[position]);
-    TRY(discard(&child, key + 1));
-    return dict_put(tree, *key, child);
+    TRY(branch_unshare(tree));
+    struct node **child = &(*tree)->children[position];
+    struct weight before = node_weight(*child);
+    TRY(discard(child, key + 1));
+    dict_reweigh(*tree, before, *child);
+    return TENSORD_OK;
 }
 
 tensord_status tree_delete(struct node **tree, tensord_key key) {
     TRY(check_key(key));
     return has_anywhere(*tree, key) ? discard(tree, key) : FAIL_NO_KEY(key);
-}
-
-static bool keys_equal(tensord_key a, tensord_key b) {
-    for (; *a && *b; a++, b++)
-        if (strcmp(*a, *b) != 0) return false;
-    return !*a && !*b;
 }
 
 static tensord_status rename_in(struct node **tree, const void *context) {
@@ -207,7 +204,7 @@ tensord_status tree_rename(struct node **tree, tensord_key from, tensord_key to)
     TRY(check_key(from));
     TRY(check_key(to));
     if (!tree_peek(*tree, from)) return FAIL_NO_KEY(from);
-    return keys_equal(from, to) ? TENSORD_OK : rename_in(tree, (tensord_key[]){from, to});
+    return key_equals(from, to) ? TENSORD_OK : rename_in(tree, (tensord_key[]){from, to});
 }
 
 tensord_status tree_merge(struct node **tree, struct node *other, bool overwrite) {

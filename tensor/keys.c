@@ -4,7 +4,7 @@
 #define XXH_INLINE_ALL
 #include <xxhash.h>
 
-enum { LEAST_SLOTS = 16 };
+enum { LEAST_CAPACITY = 8 };
 
 struct keys *keys_ref(struct keys *keys) {
     if (keys) atomic_fetch_add_explicit(&keys->refs, 1, memory_order_relaxed);
@@ -26,8 +26,9 @@ int keys_find(const struct keys *keys, const char *key, size_t length) {
     if (!keys) return -1;
     uint32_t hash = (uint32_t)XXH3_64bits(key, length);
     for (uint32_t slot = hash;; slot++) {
-        int position = (int)keys->slots[slot & slot_mask(keys)] - 1;
-        if (position < 0) return -1;
+        uint32_t place = keys->slots[slot & slot_mask(keys)];
+        if (!place) return -1;
+        int position = (int)(&keys->room[place - 1] - keys->entries);
         if (keys->entries[position].hash == hash && entry_is(keys, position, key, length))
             return position;
     }
@@ -50,22 +51,26 @@ tensord_status name_check(const char *name, size_t length) {
     return TENSORD_OK;
 }
 
-static void index_entry(struct keys *keys, int position) {
-    uint32_t slot = keys->entries[position].hash;
+static void index_entry(struct keys *keys, struct key_entry *entry) {
+    uint32_t slot = entry->hash;
     while (keys->slots[slot & slot_mask(keys)]) slot++;
-    keys->slots[slot & slot_mask(keys)] = (uint32_t)position + 1;
+    entry->slot = slot & slot_mask(keys);
+    keys->slots[entry->slot] = (uint32_t)(entry - keys->room) + 1;
 }
 
 // Those that follow it without a gap may have been pushed past its slot, so they are placed anew.
-static void unindex_entry(struct keys *keys, int position) {
-    uint32_t mask = slot_mask(keys);
-    uint32_t slot = keys->entries[position].hash;
-    while (keys->slots[slot & mask] != (uint32_t)position + 1) slot++;
-    keys->slots[slot & mask] = 0;
-    for (uint32_t moved; (moved = keys->slots[++slot & mask]);) {
-        keys->slots[slot & mask] = 0;
-        index_entry(keys, (int)moved - 1);
+static void unindex_entry(struct keys *keys, const struct key_entry *entry) {
+    uint32_t slot = entry->slot;
+    keys->slots[slot] = 0;
+    for (uint32_t moved; (moved = keys->slots[++slot & slot_mask(keys)]);) {
+        keys->slots[slot & slot_mask(keys)] = 0;
+        index_entry(keys, &keys->room[moved - 1]);
     }
+}
+
+static void shift_entries(struct keys *keys, struct key_entry *first, int count, int by) {
+    for (int at = 0; at < count; at++) keys->slots[first[at].slot] += (uint32_t)by;
+    memmove(first + by, first, (size_t)count * sizeof *first);
 }
 
 static void push(struct keys *keys, const char *key, uint32_t length, uint32_t hash) {
@@ -73,14 +78,15 @@ static void push(struct keys *keys, const char *key, uint32_t length, uint32_t h
     memcpy(keys->text + keys->text_used, key, length);
     keys->text[keys->text_used + length] = '\0';
     keys->text_used += length + 1;
-    index_entry(keys, keys->count++);
+    index_entry(keys, &keys->entries[keys->count++]);
 }
 
 // A copy, without the key at `skipped`, that has room for one more key of `length` bytes.
 static struct keys *rebuilt(const struct keys *old, int skipped, size_t length) {
     int count = keys_count(old);
-    int capacity = LEAST_SLOTS / 2;
-    while (capacity <= count) capacity *= 2;
+    int capacity = LEAST_CAPACITY;
+    // With slack, so that removing and appending by turns does not rebuild it each time.
+    while (capacity <= count + count / 4) capacity *= 2;
     size_t text = 2 * length + 96;
     for (int at = 0; at < count; at++) text += 2 * ((size_t)old->entries[at].length + 1);
     size_t slots = 2 * (size_t)capacity * sizeof(uint32_t);
@@ -88,7 +94,8 @@ static struct keys *rebuilt(const struct keys *old, int skipped, size_t length) 
         malloc(sizeof *keys + (size_t)capacity * sizeof *keys->entries + slots + text);
     if (!keys) return NULL;
     *keys = (struct keys){.refs = 1, .capacity = capacity, .text_capacity = (uint32_t)text};
-    keys->slots = memset(keys->entries + capacity, 0, slots);
+    keys->entries = keys->room;
+    keys->slots = memset(keys->room + capacity, 0, slots);
     keys->text = (char *)keys->slots + slots;
     for (int at = 0; at < count; at++)
         if (at != skipped)
@@ -100,7 +107,7 @@ tensord_status keys_append(struct keys **keys, const char *key, size_t length) {
     TRY(name_check(key, length));
     struct keys *old = *keys;
     struct keys *table = old;
-    if (!old || old->refs > 1 || old->count == old->capacity ||
+    if (!old || old->refs > 1 || old->entries + old->count == old->room + old->capacity ||
         old->text_capacity - old->text_used <= length)
         table = rebuilt(old, -1, length);
     if (!table) return FAIL_NOMEM();
@@ -118,13 +125,10 @@ tensord_status keys_remove(struct keys **keys, int position) {
         *keys = table;
         return TENSORD_OK;
     }
-    unindex_entry(table, position);
     // The key's text stays until the table is next rebuilt.
-    memmove(table->entries + position, table->entries + position + 1,
-            (size_t)(--table->count - position) * sizeof *table->entries);
-    if (position == table->count) return TENSORD_OK;
-    uint32_t *end = table->slots + slot_mask(table) + 1;
-    for (uint32_t *line = table->slots; line < end; line += LEAST_SLOTS) // so that it is vectorised
-        for (int at = 0; at < LEAST_SLOTS; at++) line[at] -= (int)line[at] > position;
+    unindex_entry(table, &table->entries[position]);
+    int after = --table->count - position;
+    if (position < after) shift_entries(table, table->entries++, position, 1);
+    else shift_entries(table, table->entries + position + 1, after, -1);
     return TENSORD_OK;
 }

@@ -7,16 +7,17 @@
 #include "tensor/error.h"
 
 struct key_entry {
-    uint32_t offset, length, hash;
+    uint32_t offset, length, hash, slot;
 };
 
 struct keys {
     atomic_int refs;
     int count, capacity;
     uint32_t text_used, text_capacity;
-    uint32_t *slots; // 2 * capacity of them, open-addressed: an entry's position plus one
+    uint32_t *slots; // 2 * capacity of them, open-addressed: an entry's place in `room` plus one
     char *text;
-    struct key_entry entries[];
+    struct key_entry *entries; // in `room`, after the places that removals have left at its front
+    struct key_entry room[];
 };
 
 // NULL is the empty table throughout.
@@ -39,4 +40,5 @@ int keys_match(const struct keys *keys, const struct keys *other, int position);
 tensord_status name_check(const char *name, size_t length);
 // These replace `*keys` by a copy if it is shared. An appended key must be new.
 tensord_status keys_append(struct keys **keys, const char *key, size_t length);
+// Moves the keys before it or those after it, whichever are fewer.
 tensord_status keys_remove(struct keys **keys, int position);

@@ -17,6 +17,12 @@ struct text text_key(tensord_key key) {
     return text;
 }
 
+bool key_equals(tensord_key a, tensord_key b) {
+    for (; *a && *b; a++, b++)
+        if (strcmp(*a, *b) != 0) return false;
+    return !*a && !*b;
+}
+
 struct node *tree_peek(struct node *tree, tensord_key key) {
     for (; tree && *key && tree->kind == TENSORD_DICT; key++) tree = dict_find(tree, *key);
     if (!tree || !*key) return tree;

@@ -8,6 +8,8 @@ struct text text_key(tensord_key key);
 #define KEY_TEXT(key) (text_key(key).chars)
 #define FAIL_NO_KEY(key) FAIL(TENSORD_E_KEY, "key %s not found", KEY_TEXT(key))
 
+bool key_equals(tensord_key a, tensord_key b);
+
 tensord_status branch_keys(const struct node *branch, struct keys **keys);
 // Whether a lazy stack's members have keys at their top level that it has not.
 bool has_exclusive_keys(const struct node *branch, const struct keys *common);

@@ -20,6 +20,10 @@ struct storage *storage_on_heap(int64_t size) {
     return &heap->storage;
 }
 
+static void free_children(struct node *branch) {
+    if (branch->children) free(branch->children - branch->vacated);
+}
+
 void node_unref(struct node *node) {
     if (atomic_fetch_sub_explicit(&node->refs, 1, memory_order_acq_rel) > 1) return;
     if (is_leaf(node)) {
@@ -27,7 +31,7 @@ void node_unref(struct node *node) {
     } else {
         for (int at = 0; at < node->count; at++) node_unref(node->children[at]);
         keys_unref(node->keys);
-        free(node->children);
+        free_children(node);
     }
     free(node);
 }
@@ -100,13 +104,20 @@ void layout_of(struct node *node, struct layout *layout) {
 
 void node_seed_identities(uint64_t seed) { next_identity = seed; }
 
-static tensord_status grow(struct node ***nodes, int *capacity, int needed) {
-    if (needed <= *capacity) return TENSORD_OK;
-    int wanted = needed > 2 * *capacity ? needed : 2 * *capacity + 6;
-    struct node **grown = realloc(*nodes, (size_t)wanted * sizeof(struct node *));
-    if (!grown) return FAIL_NOMEM();
-    *nodes = grown;
-    *capacity = wanted;
+static int capacity_for(int needed, int count) {
+    return needed > 2 * count ? needed : 2 * count + 6;
+}
+
+static tensord_status reserve_children(struct node *branch, int needed) {
+    if (needed <= branch->capacity) return TENSORD_OK;
+    int capacity = capacity_for(needed, branch->count);
+    struct node **children = malloc((size_t)capacity * sizeof(struct node *));
+    if (!children) return FAIL_NOMEM();
+    for (int at = 0; at < branch->count; at++) children[at] = branch->children[at];
+    free_children(branch);
+    branch->children = children;
+    branch->capacity = capacity;
+    branch->vacated = 0;
     return TENSORD_OK;
 }
 
@@ -116,7 +127,7 @@ tensord_status dict_new(int ndim, const int64_t *batch_size, struct keys *keys,
     TRY(node_new(TENSORD_DICT, ndim, batch_size, &made));
     made->identity = atomic_fetch_add_explicit(&next_identity, 1, memory_order_relaxed);
     made->keys = keys_ref(keys);
-    if (keys) TRY(grow(&made->children, &made->capacity, keys->count));
+    if (keys) TRY(reserve_children(made, keys->count));
     *dict = node_take(&made);
     return TENSORD_OK;
 }
@@ -171,16 +182,25 @@ static struct weight exchanged(const struct node *branch, struct weight before,
     return weight;
 }
 
-static void weigh_anew(struct node *branch) {
-    branch->weight = (struct weight){0};
-    for (int at = 0; at < branch->count; at++)
-        branch->weight = exchanged(branch, (struct weight){0}, node_weight(branch->children[at]));
+// Brings the maxima down after the loss of an entry. Most often, the first of the others is as deep
+// and on the same devices, and nothing changes.
+static void recount_maxima(struct node *dict, struct weight lost) {
+    int depth = lost.depth + 1 < dict->weight.depth ? dict->weight.depth : 0;
+    uint64_t devices = dict->weight.leaves ? dict->weight.devices & ~lost.devices : 0;
+    for (int at = 0; at < dict->count; at++) {
+        if (depth == dict->weight.depth && devices == dict->weight.devices) return;
+        struct weight entry = node_weight(dict->children[at]);
+        if (entry.depth >= depth) depth = entry.depth + 1;
+        devices |= entry.devices;
+    }
+    dict->weight.depth = depth;
+    dict->weight.devices = devices;
 }
 
-void branch_reweigh(struct node *branch, struct weight before, const struct node *child) {
+void dict_reweigh(struct node *dict, struct weight before, const struct node *child) {
     struct weight after = node_weight(child);
-    if (after.depth < before.depth || before.devices & ~after.devices) weigh_anew(branch);
-    else branch->weight = exchanged(branch, before, after);
+    dict->weight = exchanged(dict, before, after);
+    if (after.depth < before.depth || before.devices & ~after.devices) recount_maxima(dict, before);
 }
 
 static bool is_member_of(const struct node *member, const struct node *lazy) {
@@ -206,7 +226,7 @@ tensord_status branch_add(struct node *branch, struct node *child) {
     struct weight weight = exchanged(branch, (struct weight){0}, node_weight(child));
     TRY_UNDER(branch_key(branch, branch->count), child_check(branch, child));
     TRY(weight_check(weight));
-    TRY(grow(&branch->children, &branch->capacity, branch->count + 1));
+    TRY(reserve_children(branch, branch->count + 1));
     branch->children[branch->count++] = node_take(&owned);
     branch->weight = weight;
     return TENSORD_OK;
@@ -217,8 +237,10 @@ tensord_status branch_unshare(struct node **branch) {
     if (shared->refs == 1) return TENSORD_OK;
     AUTO_NODE struct node *copy = NULL;
     TRY(branch_like(shared, &copy));
-    for (int at = 0; at < shared->count; at++)
-        TRY(branch_add(copy, node_ref(shared->children[at])));
+    TRY(reserve_children(copy, shared->count));
+    for (int at = 0; at < shared->count; at++) copy->children[at] = node_ref(shared->children[at]);
+    copy->count = shared->count;
+    copy->weight = shared->weight;
     node_replace(branch, node_take(&copy));
     return TENSORD_OK;
 }
@@ -245,38 +267,50 @@ tensord_status dict_put(struct node **dict, const char *key, struct node *child)
     TRY(branch_unshare(dict));
     struct node *own = *dict;
     if (position < 0) {
-        TRY(grow(&own->children, &own->capacity, own->count + 1));
+        TRY(reserve_children(own, own->count + 1));
         TRY(keys_append(&own->keys, key, length));
         position = own->count++;
         own->children[position] = NULL;
     }
     node_replace(&own->children[position], node_take(&owned));
-    branch_reweigh(own, before, child);
+    dict_reweigh(own, before, child);
     return TENSORD_OK;
+}
+
+// Closes the gap from its nearer end.
+static struct node *take_child(struct node *dict, int position) {
+    struct node **children = dict->children;
+    struct node *taken = children[position];
+    int after = --dict->count - position;
+    if (position < after) {
+        memmove(++dict->children, children, (size_t)position * sizeof(struct node *));
+        dict->vacated++;
+        dict->capacity--;
+    } else {
+        memmove(children + position, children + position + 1,
+                (size_t)after * sizeof(struct node *));
+    }
+    return taken;
 }
 
 tensord_status dict_remove(struct node **dict, int position) {
     TRY(branch_unshare(dict));
     struct node *own = *dict;
     TRY(keys_remove(&own->keys, position));
-    AUTO_NODE struct node *removed = own->children[position];
-    own->count--;
-    memmove(own->children + position, own->children + position + 1,
-            (size_t)(own->count - position) * sizeof(struct node *));
-    if (is_leaf(removed) && own->weight.leaves > 1 && own->weight.devices == node_devices(removed))
-        own->weight = exchanged(own, node_weight(removed), (struct weight){0});
-    else weigh_anew(own);
+    AUTO_NODE struct node *removed = take_child(own, position);
+    own->weight = exchanged(own, node_weight(removed), (struct weight){0});
+    recount_maxima(own, node_weight(removed));
     return TENSORD_OK;
 }
 
 tensord_status dict_rename(struct node **dict, int position, const char *key) {
     TRY(branch_unshare(dict));
     struct node *own = *dict;
+    TRY(reserve_children(own, own->count + 1));
     TRY(keys_append(&own->keys, key, strlen(key)));
     TRY(keys_remove(&own->keys, position)); // cannot fail, as the table is unshared by now
-    struct node *child = own->children[position];
-    for (int at = position; at + 1 < own->count; at++) own->children[at] = own->children[at + 1];
-    own->children[own->count - 1] = child;
+    struct node *child = take_child(own, position);
+    own->children[own->count++] = child;
     return TENSORD_OK;
 }
 
@@ -314,7 +348,13 @@ tensord_status tree_flagged(struct node *tree, unsigned flags, struct node **fla
 
 tensord_status node_list_add(struct node_list *list, struct node *node) {
     AUTO_NODE struct node *owned = node;
-    TRY(grow(&list->nodes, &list->capacity, list->count + 1));
+    if (list->count == list->capacity) {
+        int capacity = capacity_for(list->count + 1, list->count);
+        struct node **grown = realloc(list->nodes, (size_t)capacity * sizeof(struct node *));
+        if (!grown) return FAIL_NOMEM();
+        list->nodes = grown;
+        list->capacity = capacity;
+    }
     list->nodes[list->count++] = node_take(&owned);
     return TENSORD_OK;
 }

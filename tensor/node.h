@@ -45,6 +45,7 @@ struct node {
         };
         struct {
             int count, capacity, stack_dim;
+            int vacated; // the places before `children` in its allocation, which removals have left
             struct weight weight;
             uint64_t identity; // the same in every version of one dict, in every process
             struct keys *keys;
@@ -172,8 +173,8 @@ static inline const char *branch_key(const struct node *branch, int position) {
 tensord_status branch_unshare(struct node **branch);
 // Gives `*branch` a new identity, so that it is no version of any other.
 tensord_status branch_renew(struct node **branch);
-// Accounts for a child that used to weigh `before` and has been changed in place.
-void branch_reweigh(struct node *branch, struct weight before, const struct node *child);
+// Accounts for an entry that used to weigh `before` and has been changed in place.
+void dict_reweigh(struct node *dict, struct weight before, const struct node *child);
 struct weight node_weight(const struct node *node);
 tensord_status weight_check(struct weight weight);
 

@@ -172,6 +172,73 @@ def test_many_keys_are_selected_excluded_and_deleted_as_in_a_dict(store):
         assert all(flat.get(other) == number for other, number in model.items())
 
 
+def as_lists(td):
+    """Its keys in order, at every level, and the number in each leaf."""
+    return [
+        (key, as_lists(entry) if isinstance(entry, (dict, tensord.TensorDict)) else int(entry))
+        for key, entry in td.items()
+    ]
+
+
+def edit_both(rng, td, model, number):
+    """Sets or deletes one key, perhaps under levels that are missing."""
+    *levels, last = key = (*rng.choices("mn", k=rng.choice([0, 0, 1, 2])), rng.choice("abcdefghmn"))
+    for level in levels:
+        if not isinstance(model.get(level, {}), dict):
+            with pytest.raises(KeyError):
+                td[key] = number
+            return
+        model = model.setdefault(level, {})
+    if last in model and rng.random() < 0.5:
+        del td[key], model[last]
+    elif last in "mn" and rng.random() < 0.8:
+        td[key], model[last] = {"a": number}, {"a": number}
+    else:
+        td[key] = model[last] = number
+
+
+@pytest.mark.parametrize("named", [False, True])
+@pytest.mark.parametrize("seed", range(4))
+def test_single_edits_through_any_handle_agree_with_dicts(store, named, seed):
+    rng, whole = random.Random(seed), {}
+    with tensord.connect(store.socket) as other:
+        roots = [store.put("x", {}), other["x"]] if named else [store.tensordict({})]
+        handles, copies = [(root, whole) for root in roots], []
+        for _ in range(150):
+            td, model = rng.choice(handles + handles[: len(roots)] * 3)
+            for _ in range(rng.randrange(8)):  # a run of edits that nothing looks between
+                edit_both(rng, td, model, rng.randrange(1000))
+            key = rng.choice("mn")
+            if isinstance(model.get(key), dict):
+                handles.append((td[key], model[key]))
+                handles[len(roots) : -6] = []
+            if rng.random() < 0.2:
+                copies.append((td.exclude(), as_lists(model)))
+            present = {id(level) for level in levels_of(whole)}
+            handles = [pair for pair in handles if id(pair[1]) in present]
+            for td, model in rng.sample(handles, min(2, len(handles))):
+                assert as_lists(td) == as_lists(model)
+        assert all(as_lists(copy) == then for copy, then in copies)
+        if named:
+            assert as_lists(store["x"]) == as_lists(whole)
+
+
+def levels_of(model):
+    yield model
+    for entry in model.values():
+        if isinstance(entry, dict):
+            yield from levels_of(entry)
+
+
+def test_keys_set_one_by_one_cannot_outgrow_a_message(store):
+    empty = np.zeros(0)
+    td = store.put("x", {f"{number:01000}": empty for number in range(16_000)})
+    with pytest.raises(tensord.Error, match="message is past the limit"):  # noqa: PT012
+        for number in range(16_000, 17_000):
+            td[f"{number:01000}"] = empty
+    assert list(store["x"].keys()) == list(td.keys())
+
+
 def test_a_loop_runs_over_the_first_batch_dimension(td):
     assert [row["n", "b"] for row in td] == [0, 1, 2]
     with pytest.raises(TypeError):

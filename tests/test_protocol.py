@@ -16,7 +16,8 @@ import pytest
 
 from support import ROOT, used_becomes, wait_until
 
-OK, E_INDEX, E_LIMIT, E_PROTOCOL = 0, 2, 7, 14
+OK, E_KEY, E_INDEX, E_VALUE, E_TYPE = range(5)
+E_LIMIT, E_PROTOCOL, E_CONFLICT = 7, 14, 16
 
 
 def frame(body):
@@ -99,6 +100,21 @@ def raw(store):
     with Client(store.socket) as client:
         yield client
     client.segments.clear()
+
+
+def test_a_commit_may_change_one_key(store, raw):
+    (block,) = raw.call("reserve", [48])
+    leaf = ["int64", [6], None, block, 0, 0]
+    record, _, first, _, before, _ = raw.call("put", "numbers", "", tree_of(leaf))
+    second = raw.call("commit", record, first, [leaf], ["next", "y"])
+    assert raw.attempt("commit", record, first, None, ["x"])[0] == E_CONFLICT
+    assert raw.attempt("commit", record, second, None, ["z"])[0] == E_KEY
+    assert raw.attempt("commit", record, second, None, [])[0] == E_KEY
+    assert raw.attempt("commit", record, second, [inline([1] * 6)], ["z"])[0] == E_VALUE
+    assert raw.attempt("commit", record, second, None)[0] == E_TYPE
+    raw.call("commit", record, second, None, ["x"])
+    assert list(store["numbers"].keys(True, True)) == [("next", "y")]
+    assert raw.call("derive", [before], [["clone"]])[0][1][0][2] == ["x"]
 
 
 def test_index_mask_split_and_stack(store, raw):

@@ -32,8 +32,8 @@ tensord_status tensord_set(tensord_value *value, tensord_key key, tensord_value 
     AUTO_SNAPSHOT struct snapshot taken = {0};
     TRY(value_check_writable(value));
     TRY(intake_value_to(value->store, INTAKE_OWN, device_of_new(value), entry, &taken));
-    return value_edit(value, set,
-                      &(struct change){key, NULL, taken.node, mode == TENSORD_SET_REPLACE});
+    return value_edit_key(value, key, set,
+                          &(struct change){key, NULL, taken.node, mode == TENSORD_SET_REPLACE});
 }
 
 tensord_status tensord_set_array(tensord_value *value, tensord_key key,
@@ -42,7 +42,7 @@ tensord_status tensord_set_array(tensord_value *value, tensord_key key,
     TRY(value_check_writable(value));
     TRY(leaf_of(array, &leaf));
     if (value->store) TRY(intake_tree_to(value->store, INTAKE_OWN, device_of_new(value), &leaf));
-    return value_edit(value, set, &(struct change){key, NULL, leaf, true});
+    return value_edit_key(value, key, set, &(struct change){key, NULL, leaf, true});
 }
 
 static tensord_status merge(struct node **tree, const void *context) {
@@ -87,7 +87,7 @@ static tensord_status remove_key(struct node **tree, const void *key) {
 }
 
 tensord_status tensord_remove(tensord_value *value, tensord_key key) {
-    return value_edit(value, remove_key, key);
+    return value_edit_key(value, key, remove_key, key);
 }
 
 static tensord_status rename_key(struct node **tree, const void *context) {

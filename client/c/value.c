@@ -150,8 +150,7 @@ tensord_status value_attach(struct call *call, tensord_value *prepared, tensord_
     return TENSORD_OK;
 }
 
-// With the lock held. Takes over both references.
-static void install(tensord_value *value, struct node *node, struct hold *kept) {
+void value_install(tensord_value *value, struct node *node, struct hold *kept) {
     node_replace(&value->node, node);
     hold_unref(value->kept);
     value->kept = kept;
@@ -159,13 +158,13 @@ static void install(tensord_value *value, struct node *node, struct hold *kept) 
     value->stamp++;
 }
 
-// A reply that another thread's has overtaken is dropped.
-static void install_revision(tensord_value *root, uint64_t revision, struct snapshot *tree) {
+void value_install_revision(tensord_value *root, uint64_t revision, struct snapshot *tree) {
     struct attachment *attachment = root->attachment;
     if (revision <= attachment->revision) return;
     attachment->revision = revision;
+    attachment->room = 0;
     if (revision > attachment->seen) attachment->seen = revision;
-    install(root, node_take(&tree->node), tree->kept);
+    value_install(root, node_take(&tree->node), tree->kept);
     tree->kept = NULL;
 }
 
@@ -175,7 +174,7 @@ static bool is_behind(const tensord_value *root) {
            !root->store->closed;
 }
 
-static tensord_status refresh(tensord_value *root) {
+tensord_status value_refresh(tensord_value *root) {
     struct attachment *attachment = root->attachment;
     uint64_t word = root->store->board[attachment->slot];
     AUTO_CALL struct call *call = NULL;
@@ -196,15 +195,11 @@ static tensord_status refresh(tensord_value *root) {
         TRY(read_kept_tree(call, &fields, NULL, &tree));
     }
     values_lock();
-    install_revision(root, revision, &tree);
+    if (revision > attachment->revision) root->stamp++; // it may stand for many edits
+    value_install_revision(root, revision, &tree);
     if (word > attachment->seen) attachment->seen = word;
     values_unlock();
     return TENSORD_OK;
-}
-
-static tensord_value *root_of(tensord_value *value) {
-    while (value->parent) value = value->parent;
-    return value;
 }
 
 // With the lock held: brings a nested value up to date with its parent, or lets go of the parent.
@@ -219,18 +214,19 @@ static tensord_status follow_parent(tensord_value *value) {
         return TENSORD_E_NOMEM;
     if (!value->key && is_lazy(parent->node) && value->member < parent->node->count)
         entry = node_ref(parent->node->children[value->member]);
+    uint64_t edits = parent->stamp - value->parent_stamp;
     value->parent_stamp = parent->stamp;
     if (!entry || entry->identity != value->node->identity) {
         value->parent = NULL;
         tensord_free(parent);
     } else if (entry != value->node) {
-        install(value, node_take(&entry), NULL);
+        value->stamp += edits - 1;
+        value_install(value, node_take(&entry), NULL);
     }
     return TENSORD_OK;
 }
 
-// Takes the lock with `value` up to date, unless it fails.
-static tensord_status lock_current(tensord_value *value) {
+tensord_status value_lock_current(tensord_value *value) {
     if (value_is_service(value))
         return FAIL(TENSORD_E_TYPE, "expected a TensorDict, not a %s",
                     value->kind == TENSORD_QUEUE ? "queue" : "replay buffer");
@@ -238,7 +234,7 @@ static tensord_status lock_current(tensord_value *value) {
     if (is_behind(root_of(value))) {
         AUTO_VALUE tensord_value *root = value_ref(root_of(value));
         values_unlock();
-        TRY(refresh(root));
+        TRY(value_refresh(root));
         values_lock();
     }
     tensord_status status = follow_parent(value);
@@ -247,7 +243,7 @@ static tensord_status lock_current(tensord_value *value) {
 }
 
 tensord_status value_snapshot(tensord_value *value, struct snapshot *snapshot) {
-    TRY(lock_current(value));
+    TRY(value_lock_current(value));
     *snapshot = (struct snapshot){node_ref(value->node), hold_ref(value->kept), value->stamp};
     values_unlock();
     return TENSORD_OK;
@@ -314,74 +310,6 @@ uint64_t tensord_version(tensord_value *value) {
     uint64_t version = attachment ? attachment->version : 0;
     values_unlock();
     return version;
-}
-
-// With the lock held: replaces `*node`, a new version of `value`, by the root's new version.
-static tensord_status graft(const tensord_value *value, struct node **node) {
-    for (; value->parent; value = value->parent) {
-        AUTO_NODE struct node *parent = node_ref(value->parent->node);
-        if (value->key && !starts_with(*node, parent->ndim, parent->shape))
-            return FAIL(TENSORD_E_MISMATCH, "batch size %s does not start with its parent's, %s",
-                        NODE_SHAPE(*node), NODE_SHAPE(parent));
-        TRY(value->key ? tree_set(&parent, value->key, *node)
-                       : tree_set_member(&parent, value->member, *node));
-        node_replace(node, node_take(&parent));
-    }
-    return TENSORD_OK;
-}
-
-static tensord_status commit(tensord_value *root, uint64_t revision, struct snapshot *tree) {
-    TRY(blocks_publish(root->store, tree->node));
-    AUTO_CALL struct call *call = NULL;
-    TRY(call_new(root->store, OP_COMMIT, 3, &call));
-    write_uint(&call->writer, root->attachment->record->id);
-    write_uint(&call->writer, revision);
-    write_source(call, tree);
-    TRY(call_expect_holds(call, 1));
-    TRY(call_run(&call));
-    struct reader fields = read_list(&call->value);
-    TRY(call_take_hold(call, &fields, &tree->kept));
-    revision = read_uint(&fields);
-    values_lock();
-    install_revision(root, revision, tree);
-    values_unlock();
-    value_saw_version(root, revision);
-    return TENSORD_OK;
-}
-
-// With the lock held. Leaves in `*pending` the tree that an attached root must commit.
-static tensord_status edit_locked(tensord_value *value, tree_edit *edit, const void *context,
-                                  struct node **pending) {
-    TRY(check_branch(value->node));
-    TRY(value_check_writable(value));
-    tensord_value *root = root_of(value);
-    if (root == value && !value->attachment) { // in place, unless someone else has this version
-        TRY(edit(&value->node, context));
-        install(value, node_ref(value->node), NULL);
-        return TENSORD_OK;
-    }
-    AUTO_NODE struct node *tree = node_ref(value->node);
-    TRY(edit(&tree, context));
-    if (tree == value->node) return TENSORD_OK;
-    TRY(graft(value, &tree));
-    if (root->attachment) *pending = node_take(&tree);
-    else install(root, node_take(&tree), NULL);
-    return TENSORD_OK;
-}
-
-tensord_status value_edit(tensord_value *value, tree_edit *edit, const void *context) {
-    for (;;) {
-        AUTO_SNAPSHOT struct snapshot pending = {0};
-        TRY(lock_current(value));
-        tensord_status status = edit_locked(value, edit, context, &pending.node);
-        AUTO_VALUE tensord_value *root = pending.node ? value_ref(root_of(value)) : NULL;
-        uint64_t revision = root ? root->attachment->revision : 0;
-        values_unlock();
-        if (!root) return status;
-        status = commit(root, revision, &pending);
-        if (status != TENSORD_E_CONFLICT) return status;
-        TRY(refresh(root));
-    }
 }
 
 tensord_array array_of(struct node *leaf) {

@@ -12,6 +12,7 @@ struct attachment {
     int slot;
     _Atomic uint64_t seen; // the board's word for `slot` means nothing new up to here
     uint64_t revision, version;
+    size_t room; // the bytes that patches may add to this revision, for it still to fit a message
 };
 
 struct tensord_value {
@@ -22,7 +23,7 @@ struct tensord_value {
     bool was_nested, is_sample;
     struct attachment *attachment;
     struct node *extras;    // a dict of what a batch has beside its keys, or NULL
-    _Atomic uint64_t stamp; // counts the changes to `node`
+    _Atomic uint64_t stamp; // grows when `node` changes; by 1 only for one edit in this process
 
     // The rest is guarded by the values' lock.
     struct node *node;
@@ -83,6 +84,20 @@ const char **key_copy(tensord_key key);
 
 void values_lock(void);
 void values_unlock(void);
+// Takes the lock with `value` up to date, unless it fails.
+tensord_status value_lock_current(tensord_value *value);
+// Fetches the record's tree, if there is a newer one.
+tensord_status value_refresh(tensord_value *root);
+
+// These three need the lock.
+static inline tensord_value *root_of(tensord_value *value) {
+    while (value->parent) value = value->parent;
+    return value;
+}
+// Takes over both references.
+void value_install(tensord_value *value, struct node *node, struct hold *kept);
+// Takes over `tree`, unless another thread's reply has overtaken it.
+void value_install_revision(tensord_value *root, uint64_t revision, struct snapshot *tree);
 
 // These take over `node`, even if they fail.
 tensord_status value_new(tensord_store *store, struct node *node, tensord_value **value);
@@ -95,9 +110,8 @@ tensord_status value_from_tree(struct call *call, struct reader *fields, const s
 tensord_status value_from_record(struct call *call, bool readonly, const struct node *similar,
                                  tensord_value **value);
 
-// A call that makes a record changes the store, so nothing may fail after it. value_prepare makes
-// the handle beforehand, on the tree that is sent, or with NULL for a service. value_attach ends
-// it.
+// Nothing may fail after a call that makes a record, so value_prepare makes the handle beforehand:
+// on the tree that is sent, or with NULL for a service. value_attach completes it.
 tensord_status value_prepare(struct call *call, struct node *tree, tensord_value **value);
 tensord_status value_attach(struct call *call, tensord_value *prepared, tensord_value **value);
 
@@ -124,6 +138,9 @@ void value_saw_version(tensord_value *root, uint64_t version);
 // Applies an edit that needs no daemon, through to the root and, if that is attached, the record.
 // It may run more than once, under the values' lock.
 tensord_status value_edit(tensord_value *value, tree_edit *edit, const void *context);
+// Likewise for an edit that touches nothing but `key`, without a pass over the other keys.
+tensord_status value_edit_key(tensord_value *value, tensord_key key, tree_edit *edit,
+                              const void *context);
 
 // Takes over the reference to `leaf`.
 tensord_array array_of(struct node *leaf);

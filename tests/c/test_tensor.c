@@ -93,6 +93,46 @@ static void an_edit_never_shows_in_an_earlier_version(void **state) {
     assert_int_equal(node_weight(tree).depth, 2);
 }
 
+static struct weight checked_weight(const struct node *node) {
+    if (is_leaf(node)) return node_weight(node);
+    struct weight sum = {.entries = 1};
+    for (int at = 0; at < node->count; at++) {
+        assert_ptr_equal(dict_find(node, branch_key(node, at)), node->children[at]);
+        struct weight child = checked_weight(node->children[at]);
+        sum.leaves += child.leaves;
+        sum.entries += child.entries;
+        sum.devices |= child.devices;
+        if (child.depth >= sum.depth) sum.depth = child.depth + 1;
+    }
+    struct weight kept = node_weight(node);
+    assert_int_equal(kept.leaves, sum.leaves);
+    assert_int_equal(kept.entries, sum.entries);
+    assert_int_equal(kept.depth, sum.depth);
+    assert_int_equal(kept.devices, sum.devices);
+    return sum;
+}
+
+static void edits_in_place_keep_the_weights_true(void **state) {
+    (void)state;
+    static const char *const names[] = {"a", "b", "c", "d", "e"};
+    AUTO_NODE struct node *tree = NULL;
+    assert_ok(dict_new(0, NULL, NULL, &tree));
+    for (int round = 0; round < 20000; round++) {
+        const char *key[5] = {0};
+        for (int64_t at = random_below(4); at >= 0; at--) key[at] = names[random_below(5)];
+        AUTO_NODE struct node *leaf = NULL;
+        assert_ok(leaf_zeros(TENSORD_INT8, (int)random_below(3), &(struct shape){0}, &leaf));
+        AUTO_NODE struct node *earlier = round % 5 ? NULL : node_ref(tree);
+        const char *const renamed[] = {names[random_below(5)], NULL};
+        tensord_status status = random_below(2)   ? tree_set(&tree, key, leaf)
+                                : random_below(4) ? tree_delete(&tree, key)
+                                                  : tree_rename(&tree, key, renamed);
+        assert_true(!status || status == TENSORD_E_KEY);
+        checked_weight(tree);
+        if (earlier) checked_weight(earlier);
+    }
+}
+
 static void messages_escape_control_characters_and_stay_whole(void **state) {
     (void)state;
     assert_string_equal(QUOTED("a\n\x1b\"\xc2\x9b\xc3\xa9"), "\"a\\x0a\\x1b\\x22\\x9b\xc3\xa9\"");
@@ -106,6 +146,7 @@ int main(void) {
         TEST(a_reshape_is_a_view_exactly_when_strides_allow),
         TEST(key_tables_keep_order_and_leave_shared_ones_alone),
         TEST(an_edit_never_shows_in_an_earlier_version),
+        TEST(edits_in_place_keep_the_weights_true),
         TEST(messages_escape_control_characters_and_stay_whole),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

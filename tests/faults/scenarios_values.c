@@ -188,6 +188,7 @@ static void edit_keys(tensord_value *data) {
     own(nested, (void (*)(void *))tensord_free);
     static int64_t numbers[ROWS] = {8, 9};
     STEP(tensord_set_array(nested, KEY("a", "b"), &VECTOR(TENSORD_INT64, ROWS, numbers)));
+    STEP(tensord_set_array(nested, KEY("c", "d"), &VECTOR(TENSORD_INT64, ROWS, numbers)));
     STEP(tensord_rename(data, KEY("x"), KEY("y", "z"), false));
     STEP(tensord_update(data, other, TENSORD_SET_REPLACE));
     STEP(tensord_remove(data, KEY("next", "a", "b")));

@@ -164,7 +164,8 @@ static PyObject *close_gap(Handle *self, int position) {
     if (position >= self->capacity) return NULL;
     PyObject *object = self->objects[position];
     int last = self->entries.count < self->capacity ? self->entries.count : self->capacity - 1;
-    for (int at = position; at < last; at++) self->objects[at] = self->objects[at + 1];
+    memmove(self->objects + position, self->objects + position + 1,
+            (size_t)(last - position) * sizeof(PyObject *));
     self->objects[last] = NULL;
     return object;
 }
