@@ -104,8 +104,9 @@ static tensord_status find_latest_write(struct node *leaf, void *context) {
 
 // A write through a view, or through another name, leaves the version as it was.
 uint64_t record_changes(struct record *record) {
+    struct service *service = record->service;
+    if (service) return record->revision + service->kind->count_changes(service);
     uint64_t latest = record->version;
-    if (record->service) return latest + record->service->kind->count_changes(record->service);
     tree_visit(record->tree, find_latest_write, &latest);
     return latest;
 }
@@ -123,11 +124,12 @@ void record_visit(struct record *record, leaf_visitor *visit, void *context) {
 }
 
 void record_update(struct catalog *catalog, struct record *record, struct node *tree) {
-    record->version = ++catalog->last_version;
+    uint64_t version = ++catalog->last_version;
+    if (!record->service) record->version = version; // a service's tells it from a later one
     catalog->changed = true;
     if (!tree) return;
     node_replace(&record->tree, node_ref(tree));
-    record->revision = record->version;
+    record->revision = version;
     catalog->board[record->slot] = record->revision;
 }
 

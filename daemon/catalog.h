@@ -30,7 +30,7 @@ struct record {
     const char *tag;
     int refs;
     struct node *tree;
-    uint64_t version;        // grows with every change, and is never the same for two records
+    uint64_t version;        // grows as a TensorDict changes; never the same for two records
     uint64_t revision;       // the version at which `tree` was last replaced
     int slot;                // its word on the board, which other records may share
     struct service *service; // if set, `tree` is empty
