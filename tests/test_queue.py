@@ -1,6 +1,7 @@
 """Queues: order, back-pressure, broadcast, and the death of either end."""
 
 import multiprocessing
+import os
 import pickle
 import signal
 import time
@@ -194,6 +195,50 @@ except KeyboardInterrupt:
         assert queue.get(30)["n"] == 1
 
 
+INTERRUPTED_CONSUMER = """
+import signal
+{setup}
+try:
+    print(), queue.get()
+except KeyboardInterrupt:
+    print(queue.qsize(), queue.get(0)["n"], queue.get(0)["n"])
+"""
+
+
+@pytest.mark.parametrize("subscribers", [None, 1])
+def test_an_item_that_comes_with_an_interrupt_goes_back(store, subscribers):
+    queue = store.queue("queue", subscribers=subscribers)
+    with opened(store, INTERRUPTED_CONSUMER.format(setup="")) as consumer:
+        consumer.stdout.readline()
+        wait_until(lambda: store.stats()["waiters"])
+        wait_until_asleep(consumer.pid)
+        consumer.send_signal(signal.SIGSTOP)
+        os.waitpid(consumer.pid, os.WUNTRACED)
+        fill(queue, [1, 2])
+        wait_until(lambda: queue.qsize() == 1)
+        consumer.send_signal(signal.SIGINT)
+        consumer.send_signal(signal.SIGCONT)
+        assert consumer.stdout.readline() == "2 1 2\n"
+
+
+def test_an_item_that_comes_while_an_interrupt_is_handled_goes_back(store):
+    setup = """
+def handle(*_):
+    print(), input()
+    raise KeyboardInterrupt
+signal.signal(signal.SIGINT, handle)
+"""
+    queue = store.queue("queue")
+    with opened(store, INTERRUPTED_CONSUMER.format(setup=setup)) as consumer:
+        consumer.stdout.readline()
+        wait_until(lambda: store.stats()["waiters"])
+        consumer.send_signal(signal.SIGINT)
+        consumer.stdout.readline()
+        fill(queue, [1, 2])
+        wait_until(lambda: queue.qsize() == 1)
+        assert consumer.communicate("\n")[0] == "2 1 2\n"
+
+
 def test_each_subscriber_gets_every_item_read_only_from_one_copy(store):
     queue = store.queue("queue", maxsize=2, subscribers=2)
     early, late = store["queue"], store["queue"]
@@ -278,6 +323,7 @@ def test_names_and_options(store):
         ("data", {"exist_ok": True}, '"data"'),
         ("other", {"maxsize": 0}, "at least 1"),
         ("other", {"producers": -1}, "at least 1"),
+        ("other", {"subscribers": 1.5}, "subscribers must be an integer"),
     ]:
         with pytest.raises(tensord.Error, match=words):
             store.queue(name, **options)

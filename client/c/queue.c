@@ -53,7 +53,8 @@ tensord_status tensord_queue_put(tensord_queue *queue, tensord_value *item) {
     return service_wait(&call, "room in the queue");
 }
 
-// An item that cannot be mapped here, for want of a descriptor or of its GPU, must not be lost.
+// An item that comes with an interrupt, or that cannot be mapped here for want of a descriptor or
+// of its GPU, must not be lost.
 static void give_back(tensord_store *store, uint64_t consumer, uint64_t item) {
     pthread_mutex_lock(&store->lock);
     notice_send(store, OP_UNPOP, 2, (uint64_t[]){consumer, item});
@@ -69,11 +70,11 @@ tensord_status tensord_queue_get(tensord_queue *queue, tensord_value **item) {
     call_resume(&queue->kept, &call);
     tensord_status status = service_wait(&call, "an item");
     if (call && call->is_ahead) call_keep(&queue->kept, &call);
-    if (!call || !next_is(&call->value, MSGPACK_OBJECT_ARRAY)) {
+    struct reader fields = call ? call_reply_fields(call) : (struct reader){0};
+    if (!fields.left) { // the reply is a failure, or says that the queue has ended
         if (!status) *item = NULL;
         return status;
     }
-    struct reader fields = read_list(&call->value);
     bool is_broadcast = read_bool(&fields);
     struct reader hold = fields;
     if (!status) status = value_from_tree(call, &fields, NULL, item);

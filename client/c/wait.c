@@ -17,14 +17,14 @@
 struct wait {
     tensord_store *store;
     int64_t deadline;
-    bool has_runtime, is_paused;
+    bool has_runtime, is_paused, has_slept;
     void *paused;
 };
 
 static void wait_pause(struct wait *wait) {
     if (!wait->has_runtime || wait->is_paused) return;
     wait->paused = runtime_pause();
-    wait->is_paused = true;
+    wait->is_paused = wait->has_slept = true;
 }
 
 static void wait_unlock(struct wait *wait) {
@@ -89,6 +89,14 @@ static bool waits_for_others(const struct call *call) {
     return op_infos[call->op].kind == OP_WAITS;
 }
 
+// Lets go of the lock meanwhile, since the runtime may run any of the program's code.
+static tensord_status check_interrupt(struct wait *wait) {
+    wait_unlock(wait);
+    bool interrupted = runtime_interrupted();
+    pthread_mutex_lock(&wait->store->lock);
+    return interrupted ? FAIL(TENSORD_E_INTERRUPTED, "interrupted") : TENSORD_OK;
+}
+
 static tensord_status await(struct wait *wait, struct call *call) {
     tensord_store *store = wait->store;
     bool cancelled = !waits_for_others(call);
@@ -113,12 +121,32 @@ static tensord_status await(struct wait *wait, struct call *call) {
         }
         if (!signalled && now < next_check) continue;
         next_check = now + SLICE_NANOSECONDS;
-        wait_unlock(wait);
-        bool interrupted = runtime_interrupted();
-        pthread_mutex_lock(&store->lock);
-        if (interrupted) return FAIL(TENSORD_E_INTERRUPTED, "interrupted");
+        TRY(check_interrupt(wait));
         if (call->state == CALL_ANSWERED) return TENSORD_OK;
     }
+}
+
+// The reply to an interrupted call may be on its way with an item. As after a timeout, the daemon
+// says which came first, so that the caller can give the item back.
+static void await_cancellation(struct wait *wait, struct call *call) {
+    tensord_store *store = wait->store;
+    if (call->state != CALL_SENT) return;
+    notice_send(store, OP_CANCEL, 1, &call->id);
+    int64_t end = host_now() + GRACE_NANOSECONDS;
+    while (call->state == CALL_SENT && !store->closed && !store->failure && !store->is_starved &&
+           host_now() < end) {
+        int64_t until = host_now() + SLICE_NANOSECONDS;
+        if (store->has_reader) sleep_until(wait, until);
+        else read_for_all(wait, until, false);
+    }
+}
+
+// An interrupt that came with the item would make the program drop it, so that is looked for too.
+static tensord_status await_item(struct wait *wait, struct call *call) {
+    tensord_status status = await(wait, call);
+    if (!status && wait->has_slept) status = check_interrupt(wait);
+    if (status == TENSORD_E_INTERRUPTED) await_cancellation(wait, call);
+    return status;
 }
 
 static bool has_unsent(const tensord_store *store) {
@@ -305,7 +333,8 @@ tensord_status call_exchange(struct call **pointer) {
     }
     pthread_mutex_lock(&store->lock);
     tensord_status status = call->is_ahead ? check_open(call) : send_request(&wait, call);
-    if (!status && !has_answer(call)) status = await(&wait, call);
+    if (!status && !has_answer(call))
+        status = (call->op == OP_POP ? await_item : await)(&wait, call);
     if (status == TENSORD_E_NOMEM && call->is_resumable) call->is_ahead = call->state == CALL_SENT;
     else if (abandon_locked(call)) *pointer = NULL;
     wait_unlock(&wait);
