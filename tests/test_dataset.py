@@ -124,6 +124,7 @@ def test_the_dataset_s_own_exception_names_the_item(store, workers, broken):
         ([(1, 2)], {"keys": ["a", "a"]}, "twice"),
         ([{"a": 1}], {"keys": ["a"]}, "have their own"),
         ([1], {"num_workers": -1}, "num_workers"),
+        ([1], {"num_workers": 0.5}, "num_workers must be an integer"),
         (Made(1 << 40, int), {}, "GiB"),
     ],
 )
@@ -149,7 +150,7 @@ def test_random_items_depend_on_the_seed_and_not_on_workers(store):
         return np.column_stack(list(store.from_dataset(dataset, workers, seed=seed).values()))
 
     before = random.getstate()
-    assert np.array_equal(read(0), read(3))
+    assert np.array_equal(read(0), read(3, np.int64(0)))
     assert len(np.unique(np.concatenate([read(0), read(0, -1)]), axis=0)) == 600
     assert random.getstate() == before
 

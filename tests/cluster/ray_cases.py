@@ -6,6 +6,8 @@ import shutil
 import signal
 import socket
 import sys
+import time
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -19,6 +21,7 @@ from scipy import stats
 import tensord
 import tensord.ray
 from support import MIB, wait_until
+from tensord.ray._replay import LOOK_SECONDS
 
 ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
 
@@ -370,6 +373,36 @@ def test_a_sample_that_is_too_large_is_refused(store, places):
     buffer = filled(places, (5, 5))
     with pytest.raises(ValueError, match=r"batch_size must be above 0 and at most 2\^30"):
         buffer.sample(2**40)
+    tracemalloc.start()
+    try:
+        with pytest.raises(tensord.StoreFull):
+            buffer.sample(2**26)
+        assert tracemalloc.get_traced_memory()[1] < 16 * MIB
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("is_alone", [False, True])
+def test_a_deleted_buffer_touches_neither_its_rows_nor_a_new_one(store, here, there, is_alone):
+    def replace_and_add(old):
+        old.add({"x": 0})
+        tensord.ray.replay_buffer("replay", 10, nodes=nodes, exist_ok=True).delete()
+        tensord.ray.replay_buffer("replay", 10, nodes=nodes).add({"x": 1})
+        time.sleep(LOOK_SECONDS)
+        with pytest.raises(KeyError, match="'replay' has been deleted"):
+            old.add({"x": 0})
+
+    nodes = [here.id] if is_alone else None
+    old = tensord.ray.replay_buffer("replay", 10, nodes=nodes)
+    old.add({"x": 0})
+    old.sample()
+    (here if is_alone else there)(replace_and_add, old)
+    old.delete()
+    for use in (old.writer, old.sample, old.empty, lambda: old.update_priorities([0], 1.0)):
+        with pytest.raises(KeyError, match="'replay' has been deleted"):
+            use()
+    new = tensord.ray.replay_buffer("replay", 10, nodes=nodes, exist_ok=True)
+    assert (len(new), set(new.sample()["x"])) == (1, {1})
 
 
 def test_windows_span_the_shards(store, places):

@@ -5,11 +5,12 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from tensord._checks import integer
 from tensord._errors import BadType, BadValue
 from tensord._progress import Progress
 from tensord._seeding import generators_kept, seed_all
 from tensord._tensordict import TensorDict
-from tensord._workers import Workers, check_count
+from tensord._workers import Workers
 
 if TYPE_CHECKING:
     from tensord._store import Store
@@ -90,10 +91,10 @@ def from_dataset(
 
     The parts of a tuple are named by `keys`, else "0", "1" and so on.
     """
-    check_count(num_workers)
+    num_workers, seed = integer("num_workers", num_workers, 0), integer("seed", seed) % 2**64
     if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
         raise BadType(f"a {type(dataset).__name__} is no map-style dataset; use a queue to stream")
-    length, seed = len(dataset), seed % 2**64
+    length = len(dataset)
     if not length:
         raise BadValue("the dataset is empty, so its keys and shapes are not known")
     keys = [keys] if isinstance(keys, str) else keys

@@ -8,7 +8,6 @@ from tensord import _native
 from tensord._errors import BadType, BadValue, Mismatch
 from tensord._transform import InProcess, InWorkers, Transform
 from tensord._waiting import native_timeout, within
-from tensord._workers import check_count
 
 _POSITION = ("seed", "epoch", "step", "rows", "length")
 
@@ -28,7 +27,6 @@ class Loader:
     _context: Any = field(repr=False)
 
     def __post_init__(self) -> None:
-        check_count(self.num_workers)
         if self.transform is not None and not callable(self.transform):
             raise BadType(f"transform must be callable, not {type(self.transform).__name__}")
 

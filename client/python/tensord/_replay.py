@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from tensord import _native
+from tensord._checks import integer
 from tensord._devices import CPU, destination, device_name, device_number
 from tensord._errors import BadType, BadValue
 from tensord._keys import Key
@@ -222,8 +223,7 @@ def replay_buffer(
     timeout: float | None = None,
 ) -> ReplayBuffer:
     """A buffer of `capacity` rows. `like`, or else the first row, fixes keys, shapes and dtypes."""
-    if not hasattr(capacity, "__index__"):
-        raise BadType(f"capacity must be an integer, not {capacity!r}")
+    capacity = integer("capacity", capacity)
     for option, given in {"frame_stack": frame_stack, "next_keys": next_keys}.items():
         if not isinstance(given or {}, Mapping):
             raise BadType(f"{option} must be a dict by key, not {given!r}")

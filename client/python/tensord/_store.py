@@ -10,8 +10,9 @@ from typing import Any, Literal, Self
 
 from tensord import _dataset, _files, _native, _replay
 from tensord._arrays import load_framework
+from tensord._checks import integer, optional_integer
 from tensord._devices import destination, device_number
-from tensord._errors import BadKey, BadType, BadValue
+from tensord._errors import BadKey
 from tensord._keys import Key, key_tuple
 from tensord._loader import Loader
 from tensord._queue import Queue
@@ -119,13 +120,10 @@ class Store(_native.Connection):
         _steps: int = 0,
     ) -> Loader:
         """Epochs of private batches. Over all ranks, each row comes once and steps are equal."""
-        numbers = {"batch_size": batch_size, "seed": seed, "rank": rank, "world_size": world_size}
-        for option, number in numbers.items():
-            if not hasattr(number, "__index__"):
-                raise BadType(f"{option} must be an integer, not {number!r}")
-        sharing = batch_size, shuffle, drop_last, int(seed), rank, world_size
-        if world_size < 1:
-            raise BadValue(f"world_size cannot be {world_size}")
+        batch_size, seed = integer("batch_size", batch_size), integer("seed", seed)
+        rank, world_size = integer("rank", rank), integer("world_size", world_size, 1)
+        num_workers = integer("num_workers", num_workers, 0)
+        sharing = batch_size, shuffle, drop_last, seed, rank, world_size
         chosen = key_tuple(keys)
         options = *sharing, chosen, weights, *destination(device, pin_memory), _steps
         epochs = within(timeout, _native.Epochs, self, source, *options)
@@ -153,10 +151,8 @@ class Store(_native.Connection):
         timeout: float | None = None,
     ) -> Queue:
         """A bounded queue. With `subscribers`, each of that many consumers gets every item."""
-        sizes = {"maxsize": maxsize, "producers": producers, "subscribers": subscribers}
-        for option, size in sizes.items():
-            if size is not None and size < 1:
-                raise BadValue(f"{option} must be at least 1, not {size}")
+        maxsize, producers = integer("maxsize", maxsize, 1), integer("producers", producers, 1)
+        subscribers = optional_integer("subscribers", subscribers, 1)
         # Only what differs from its default has to agree with a queue that exists.
         given = maxsize * (maxsize != QUEUE_SIZE), producers * (producers != 1), subscribers or 0
         return within(timeout, self._queue, name, *given, exist_ok)

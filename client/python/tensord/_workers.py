@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tensord import _native
-from tensord._errors import BadValue, Deserted, Disconnected, Error, Timeout
+from tensord._errors import Deserted, Disconnected, Error, Timeout
 from tensord._queue import Queue
 from tensord._tensordict import TensorDict
 
@@ -33,11 +33,6 @@ UNBOUNDED = sys.maxsize
 
 class WorkerTraceback(Exception):
     """The cause of an exception that is raised again in the consumer."""
-
-
-def check_count(num_workers: int) -> None:
-    if num_workers < 0:
-        raise BadValue(f"num_workers cannot be {num_workers}")
 
 
 def _packed(error: BaseException) -> bytes:

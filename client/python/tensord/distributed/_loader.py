@@ -22,8 +22,6 @@ _SEED_STRIDE = 0x9E3779B97F4A7C15
 
 
 def _steps(lengths: tuple[int, ...], ranks: list[int], batch_size: int, drop_last: bool) -> int:
-    if batch_size < 1:
-        raise BadValue(f"batch_size cannot be {batch_size}")
     shards = list(zip(lengths, ranks, strict=True))
     if drop_last:
         steps = min(rows // (batch_size * count) for rows, count in shards)

@@ -1,11 +1,11 @@
 """A dataset of which each node holds a part."""
 
-import operator
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
-from tensord._errors import BadKey, BadType, BadValue, Deserted, Mismatch
+from tensord._checks import integer, optional_integer
+from tensord._errors import BadKey, BadValue, Deserted, Mismatch
 from tensord._keys import Key
 from tensord._moving import check_schemas, schema_of
 from tensord._store import Store
@@ -55,13 +55,10 @@ class Shards:
         multiprocessing_context: Any = None,
     ) -> ShardedLoader:
         """Like `store.loader`. Over all ranks of all nodes, each row comes once, in equal steps."""
-        for option, number in {"batch_size": batch_size, "seed": seed}.items():
-            if not hasattr(number, "__index__"):
-                raise BadType(f"{option} must be an integer, not {number!r}")
         return ShardedLoader(
             self,
-            int(batch_size),
-            int(seed),
+            integer("batch_size", batch_size, 1),
+            integer("seed", seed),
             drop_last,
             transform,
             shuffle=shuffle,
@@ -80,22 +77,20 @@ class Shards:
         """
         nodes, old = self._nodes, self._placement
         nodes.doing = f"exchanging the rows of {self.name!r}"
-        given: list[Any] = [seed, chunk_bytes]
-        asked = nodes.gather([operator.index(n) if hasattr(n, "__index__") else n for n in given])
+        seed, chunk_bytes = given = nodes.together(
+            lambda: (optional_integer("seed", seed), integer("chunk_bytes", chunk_bytes, 1))
+        )
+        asked = nodes.gather(given)
         if asked.count(asked[0]) < len(asked):
             raise BadValue(f"every rank must give the same seed and chunk_bytes, not {asked}")
-        if seed is not None and not hasattr(seed, "__index__"):
-            raise BadType(f"seed must be an integer or None, not {seed!r}")
-        if not hasattr(chunk_bytes, "__index__") or chunk_bytes < 1:
-            raise BadValue(f"chunk_bytes must be an integer above 0, not {chunk_bytes!r}")
-        new = Placement(self.lengths, None if seed is None else operator.index(seed) % 2**64)
+        new = Placement(self.lengths, None if seed is None else seed % 2**64)
         if new == old:
             return
         rows = nodes.together(lambda: movable_rows(self.local))
         _compare(nodes, self.name, rows)  # since keys may have been set meanwhile
         nodes.together(self._give_up_name)
         self._current = None
-        exchange(nodes, rows, old, new, operator.index(chunk_bytes))
+        exchange(nodes, rows, old, new, chunk_bytes)
         self._current = new
 
     def _give_up_name(self) -> None:

@@ -8,11 +8,14 @@ from typing import Any
 
 import ray
 
-from tensord._errors import Deserted, Disconnected, Error, Timeout
+from tensord._errors import BadKey, Deserted, Disconnected, Error, Timeout
+from tensord._replay import ReplayBuffer
 from tensord._store import Store
 from tensord.ray._cluster import GONE, describe, keeper_of, this_node
 
-Work = Callable[..., Any]  # takes the store, the buffer's name, and its own arguments
+# A shard's name and its version there, which tells it from a later buffer of that name.
+Address = tuple[str, int]
+Work = Callable[..., Any]  # takes the store, the shard's address, and its own arguments
 Requests = Mapping[int, tuple[Any, ...]]  # arguments by shard
 
 # Ray sends results of up to 100 KiB, 10 MiB in all, with the reply itself. Larger ones go through
@@ -24,8 +27,19 @@ class ShardLost(UserWarning):
     """A shard's node has died or stopped answering, and the buffer goes on without it."""
 
 
-def _probe(store: Store, name: str) -> None:
-    store[name]
+def shard_at(store: Store, address: Address) -> ReplayBuffer:
+    name, version = address
+    shard = store.get(name)
+    if not isinstance(shard, ReplayBuffer) or shard._version != version:
+        raise BadKey(
+            f"the sharded buffer {name!r} has been deleted; if the name has been made anew, use "
+            "the object that tensord.ray.replay_buffer returned then"
+        )
+    return shard
+
+
+def _probe(store: Store, address: Address) -> None:
+    shard_at(store, address)
 
 
 def _opened(reply: bytes) -> Any:
@@ -36,8 +50,10 @@ def _opened(reply: bytes) -> Any:
 
 
 class Calls:
-    def __init__(self, store: Store, name: str, nodes: list[str], patience: float) -> None:
+    def __init__(self, store: Store, name: str, versions: dict[str, int], patience: float) -> None:
+        nodes = list(versions)
         self._store, self._name, self._nodes, self._patience = store, name, nodes, patience
+        self._addresses = [(name, version) for version in versions.values()]
         self._keepers = [keeper_of(node) for node in nodes]
         self.own = nodes.index(this_node()) if this_node() in nodes else None
         # With a call that is answered if the shard comes back, or None once it cannot.
@@ -47,7 +63,7 @@ class Calls:
     def _order(self, shard: int, work: Work, *arguments: Any) -> list[Any]:
         """Returns Ray's references to the pieces of the reply."""
         method = self._keepers[shard].run_packed
-        packed = pickle.dumps((work, self._name, *arguments))
+        packed = pickle.dumps((work, self._addresses[shard], *arguments))
         pieces = self._reply_bytes.get((shard, work), 0) // PIECE_BYTES + 1
         if not 1 < pieces <= MOST_PIECES:
             return [method.remote(packed)]
@@ -91,7 +107,7 @@ class Calls:
         def finish(timeout: float | None) -> dict[int, Any]:
             results = {}
             if self.own is not None and self.own in asked:
-                results[self.own] = work(self._store, self._name, *asked[self.own])
+                results[self.own] = work(self._store, self._addresses[self.own], *asked[self.own])
             return results | self._collect(work, orders, timeout)
 
         return finish

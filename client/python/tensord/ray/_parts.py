@@ -25,6 +25,7 @@ from tensord._moving import (
 )
 from tensord._store import Store
 from tensord._tensordict import TensorDict
+from tensord.ray._calls import Address, shard_at
 
 Numbers = np.ndarray[Any, Any]
 
@@ -67,9 +68,9 @@ def read_layout(layout: bytes) -> tuple[Outline, Schema]:
     return opened
 
 
-def draw(store: Store, name: str, order: Order, shard: int, shards: int) -> Part | BadValue:
+def draw(store: Store, address: Address, order: Order, shard: int, shards: int) -> Part | BadValue:
     """A shard that has nothing to give says why, which matters only if none has."""
-    buffer = store[name]
+    buffer = shard_at(store, address)
     try:
         rows = buffer._sample_with_odds(order.size, order.length, order.pad, 0, order.seed)
     except BadValue as error:

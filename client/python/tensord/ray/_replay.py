@@ -1,12 +1,14 @@
 """A replay buffer with a shard on each node."""
 
+import math
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
+from tensord._checks import integer, optional_integer
 from tensord._errors import BadIndex, BadKey, BadType, BadValue, Error, Mismatch, Timeout
 from tensord._moving import Outline, allocate, outline_of
 from tensord._once import once
@@ -14,42 +16,60 @@ from tensord._replay import ReplayBuffer, Writer
 from tensord._store import Arrays, Store
 from tensord._tensordict import TensorDict
 from tensord.ray import _cluster
-from tensord.ray._calls import Calls
+from tensord.ray._calls import Address, Calls, shard_at
 from tensord.ray._parts import Order
 from tensord.ray._sampling import Batches, Sampler, check_beta
 
 POLL_SECONDS = 0.05
+# Looking the name up costs more than an add, so a process that only adds does it this often.
+LOOK_SECONDS = 0.1
 MOST_ROWS = 1 << 30  # in a sample, as from a plain buffer
 _COUNTS = ("length", "added", "stale_updates", "evicted_early", "bytes", "writers")
 # Shards draw more than is used, so no draw may use anything up.
 _UNSHARDABLE = ("max_samples", "samples_per_insert", "lead")
 
 
-def _create(store: Store, name: str, like: Outline | None, options: dict[str, Any]) -> bool:
-    is_new = name not in store
-    store.replay_buffer(name, like=None if like is None else allocate(store, like), **options)
-    return is_new
+def _create(
+    store: Store, name: str, like: Outline | None, options: dict[str, Any]
+) -> tuple[int, bool]:
+    """Returns the shard's version, and whether it is new."""
+    is_new, model = name not in store, None if like is None else allocate(store, like)
+    return store.replay_buffer(name, like=model, **options)._version, is_new
 
 
-def _delete(store: Store, name: str) -> None:
+def _delete(store: Store, address: Address) -> None:
     with suppress(BadKey):
-        del store[name]
+        shard_at(store, address)  # a later buffer of that name stays
+        del store[address[0]]
 
 
-def _stats(store: Store, name: str) -> Any:
-    return store[name].stats()
+def _stats(store: Store, address: Address) -> Any:
+    return shard_at(store, address).stats()
 
 
-def _fullness(store: Store, name: str) -> tuple[int, int]:
-    return len(store[name]), store[name].settings["capacity"]
+def _fullness(store: Store, address: Address) -> tuple[int, int]:
+    shard = shard_at(store, address)
+    return len(shard), shard.settings["capacity"]
 
 
-def _empty(store: Store, name: str) -> None:
-    store[name].empty()
+def _empty(store: Store, address: Address) -> None:
+    shard_at(store, address).empty()
 
 
-def _prioritize(store: Store, name: str, ids: Any, priorities: Any) -> None:
-    store[name].update_priorities(ids, priorities)
+def _prioritize(store: Store, address: Address, ids: Any, priorities: Any) -> None:
+    shard_at(store, address).update_priorities(ids, priorities)
+
+
+def _count(option: str, value: Any) -> int:
+    if not 1 <= (number := integer(option, value)) <= MOST_ROWS:
+        raise BadValue(f"{option} must be above 0 and at most 2^30, not {number}")
+    return number
+
+
+def _order(size: int, beta: float, seed: Any, length: int | None, pad: bool) -> Order:
+    check_beta(beta)
+    steps = 0 if length is None else _count("length", length)
+    return Order(_count("batch_size", size), steps, pad, optional_integer("seed", seed))
 
 
 class ShardedReplayBuffer:
@@ -58,18 +78,20 @@ class ShardedReplayBuffer:
     def __init__(
         self,
         name: str,
-        nodes: list[str],
+        versions: dict[str, int],
         arrays: Arrays,
         min_size: int,
         patience: float,
         seed: int | None = None,
     ) -> None:
-        self.name, self.nodes, self.arrays = name, nodes, arrays
+        self.name, self.nodes, self.arrays = name, list(versions), arrays
+        self._versions = versions  # of the shards, by node
         self._min_size, self._patience, self._seed = min_size, patience, seed
         self._is_ready = not min_size
+        self._next_look = -math.inf
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.name, self.nodes, self.arrays, self._min_size, self._patience)
+        return type(self), (self.name, self._versions, self.arrays, self._min_size, self._patience)
 
     @once
     def _store(self) -> Store:
@@ -77,7 +99,7 @@ class ShardedReplayBuffer:
 
     @once
     def _calls(self) -> Calls:
-        return Calls(self._store, self.name, self.nodes, self._patience)
+        return Calls(self._store, self.name, self._versions, self._patience)
 
     @once
     def _sampler(self) -> Sampler:
@@ -88,31 +110,37 @@ class ShardedReplayBuffer:
         return self.nodes == [_cluster.this_node()]
 
     @once
-    def local(self) -> ReplayBuffer:
-        """This node's shard, a plain buffer with ids of its own."""
+    def _address(self) -> Address:
         if (node := _cluster.this_node()) not in self.nodes:
             place = _cluster.describe(node)
             raise BadKey(f"{self.name!r} has no shard on {place}, so rows cannot be added there")
-        shard: ReplayBuffer = self._store[self.name]
-        return shard
-
-    # These four are the local shard's own methods, so that they cost nothing more.
+        return self.name, self._versions[node]
 
     @once
-    def add(self) -> Callable[..., None]:
-        return self.local.add
+    def _shard(self) -> ReplayBuffer:
+        return shard_at(self._store, self._address)
 
-    @once
-    def extend(self) -> Callable[..., None]:
-        return self.local.extend
+    @property
+    def local(self) -> ReplayBuffer:
+        """This node's shard, a plain buffer with ids of its own."""
+        if time.monotonic() >= self._next_look:
+            shard_at(self._store, self._address)
+            self._next_look = time.monotonic() + LOOK_SECONDS
+        return self._shard
 
-    @once
-    def end_episode(self) -> Callable[..., None]:
-        return self.local.end_episode
+    def add(self, row: Any, priority: Any = None, timeout: float | None = None) -> None:
+        """Adds to this node's shard."""
+        self.local.add(row, priority, timeout)
 
-    @once
-    def writer(self) -> Callable[..., Writer]:
-        return self.local.writer
+    def extend(self, rows: Any, priority: Any = None, timeout: float | None = None) -> None:
+        self.local.extend(rows, priority, timeout)
+
+    def end_episode(self, timeout: float | None = None) -> None:
+        self.local.end_episode(timeout)
+
+    def writer(self, num_envs: int | None = None) -> Writer:
+        """A plain writer to this node's shard."""
+        return self.local.writer(num_envs)
 
     def _has_enough(self, timeout: float | None) -> bool:
         """The shards that are left may have no room for `min_size`, and need then only be full."""
@@ -128,19 +156,6 @@ class ShardedReplayBuffer:
             time.sleep(POLL_SECONDS)
         self._is_ready = True
 
-    def _order(self, size: int, beta: float, seed: Any, length: int | None, pad: bool) -> Order:
-        for option, number in {
-            "batch_size": size,
-            "length": 1 if length is None else length,
-            "seed": 1 if seed is None else seed,
-        }.items():
-            if not hasattr(number, "__index__"):
-                raise BadType(f"{option} must be an integer, not {number!r}")
-            if option != "seed" and not 1 <= number <= MOST_ROWS:
-                raise BadValue(f"{option} must be above 0 and at most 2^30, not {number}")
-        check_beta(beta)
-        return Order(int(size), int(length or 0), pad, None if seed is None else int(seed))
-
     def sample(
         self,
         batch_size: int = 256,
@@ -151,11 +166,11 @@ class ShardedReplayBuffer:
         timeout: float | None = None,
     ) -> TensorDict:
         """A private batch from all shards, with the chances and weights of a single buffer."""
-        order = self._order(batch_size, beta, seed, length, pad)
-        self._await_rows(timeout)
-        if not self._is_all_here:
-            return self._sampler.start(order)(timeout).batch(beta, pad)
-        vars(self).update(sample=self.local.sample, update_priorities=self.local.update_priorities)
+        if not (self._is_ready and self._is_all_here):
+            order = _order(batch_size, beta, seed, length, pad)
+            self._await_rows(timeout)
+            if not self._is_all_here:
+                return self._sampler.start(order)(timeout).batch(beta, pad)
         return self.local.sample(batch_size, beta, seed, length, pad, timeout)
 
     def batches(
@@ -169,7 +184,7 @@ class ShardedReplayBuffer:
         timeout: float | None = None,
     ) -> Iterator[TensorDict]:
         """Samples without end, drawn a few ahead. The iterator's `beta` can be changed."""
-        order = self._order(batch_size, beta, seed, length, pad)
+        order = _order(batch_size, beta, seed, length, pad)
         self._await_rows(timeout)
         if not self._is_all_here:
             return Batches(self._sampler, order, beta, timeout)
@@ -184,6 +199,8 @@ class ShardedReplayBuffer:
 
     def update_priorities(self, ids: Any, priorities: Any, timeout: float | None = None) -> None:
         """Sends each to the shard of its row. Those for a lost shard are dropped."""
+        if self._is_all_here:
+            return self.local.update_priorities(ids, priorities, timeout)
         ids, values = self._numbers(ids), self._numbers(priorities).astype(np.float64)
         if (ids.size and ids.dtype.kind not in "iu") or (ids < -1).any():
             raise BadIndex("ids must be integers, from the .ids of a sample")
@@ -219,6 +236,7 @@ class ShardedReplayBuffer:
     def delete(self, timeout: float | None = None) -> None:
         """Deletes the name on every node. A shard goes once no process there has this buffer."""
         self._calls.on_all(_delete, timeout)
+        self._next_look = -math.inf
 
     def __len__(self) -> int:
         length: int = self.stats()["length"]
@@ -251,10 +269,9 @@ def replay_buffer(
     for option in _UNSHARDABLE:
         if options.get(option) is not None:
             raise BadValue(f"a sharded buffer cannot have {option}")
-    if not (isinstance(name, str) and hasattr(capacity, "__index__")):
-        raise BadType(
-            f"name must be a string and capacity an integer, not {name!r} and {capacity!r}"
-        )
+    if not isinstance(name, str):
+        raise BadType(f"name must be a string, not {name!r}")
+    capacity, seed = integer("capacity", capacity), optional_integer("seed", seed)
     if capacity < len(chosen) or not 0 <= (min_size or 0) <= capacity:
         raise BadValue(
             f"a capacity of {capacity} must give each of {len(chosen)} shards a row, and allow a "
@@ -262,9 +279,6 @@ def replay_buffer(
         )
     if not 0 < patience < np.inf:
         raise BadValue(f"patience cannot be {patience}")
-    if seed is not None and not hasattr(seed, "__index__"):
-        raise BadType(f"seed must be an integer, not {seed!r}")
-    seed = None if seed is None else int(seed)
     local = _cluster.store(arrays)
     outline = None if like is None else outline_of(local.tensordict(like))
     orders = {}
@@ -272,21 +286,24 @@ def replay_buffer(
         own = {"capacity": (capacity + shard) // len(chosen), "sampler": sampler}
         own["seed"] = None if seed is None else (seed * len(chosen) + shard) % 2**64
         orders[node] = _cluster.keeper_of(node).run.remote(_create, name, outline, options | own)
-    _finish_creating(name, orders)
-    return ShardedReplayBuffer(name, chosen, arrays, min_size or 0, patience, seed)
+    versions = _finish_creating(name, orders)
+    return ShardedReplayBuffer(name, versions, arrays, min_size or 0, patience, seed)
 
 
-def _finish_creating(name: str, orders: dict[str, Any]) -> None:
-    """If one node fails, the others give their new shards up."""
-    made, failure = [], None
+def _finish_creating(name: str, orders: dict[str, Any]) -> dict[str, int]:
+    """Returns the versions by node. If one node fails, the others give their new shards up."""
+    versions, made, failure = {}, [], None
     for node, order in orders.items():
         try:
-            made += [node] if _cluster.answer(node, order) else []
+            versions[node], is_new = _cluster.answer(node, order)
+            made += [node] if is_new else []
         except Exception as error:
             error.add_note(f"on {_cluster.describe(node)}")
             failure = failure or error
     if failure:
         for node in made:
+            deleted = _cluster.keeper_of(node).run.remote(_delete, (name, versions[node]))
             with suppress(Error):
-                _cluster.answer(node, _cluster.keeper_of(node).run.remote(_delete, name))
+                _cluster.answer(node, deleted)
         raise failure
+    return versions

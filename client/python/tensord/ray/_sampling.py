@@ -66,7 +66,6 @@ class Sampler:
             return self._calls.start(draw, {at: (own, at, shards) for at, own in orders.items()})
 
         replies = ask(self._calls.live(), [rows_to_ask(order.size, p) for p in self._chances])
-        places = generator.permutation(order.size)
 
         def finish(timeout: float | None) -> Drawn:
             if parts := _usable(replies(timeout)):
@@ -75,7 +74,8 @@ class Sampler:
                 # To choose anew would favour the other shards.
                 again = ask(short, needed)(timeout) if short else {}
                 if all(isinstance(again.get(shard), Part) for shard in short):
-                    return self._mix(parts | again, needed, places)
+                    # Only now, since the shards have shown that a sample of this size fits.
+                    return self._mix(parts | again, needed, generator.permutation(order.size))
             return self.start(order)(timeout)  # a shard has been lost or emptied meanwhile
 
         return finish
