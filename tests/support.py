@@ -31,16 +31,38 @@ def used_becomes(store, expected):
     wait_until(lambda: store.stats()["used_bytes"] == expected, lambda: f"{store.stats()}")
 
 
+def _stat(pid):
+    """The fields from the state on."""
+    return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+
+
 def is_running(pid):
     try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+        return _stat(pid)[0] != "Z"
     except OSError:
         return False
 
 
-def cpu_ticks(pid):
-    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-    return int(fields[11]) + int(fields[12])
+def freeze(process):
+    """Returns once the child has stopped, which is some time after the signal is sent."""
+    process.send_signal(signal.SIGSTOP)
+    os.waitpid(process.pid, os.WUNTRACED)
+
+
+def wait_until_steady(measure, seconds):
+    """Until `measure()` gives the same before and after that long: what only starts up passes."""
+
+    def is_steady():
+        before = measure()
+        time.sleep(seconds)
+        return measure() == before
+
+    wait_until(is_steady, lambda: f"still changing: {measure()}")
+
+
+def wait_until_idle(processes):
+    """Until none of them uses CPU time. Waking a few times a second seldom adds a tick."""
+    wait_until_steady(lambda: [_stat(process.pid)[11:13] for process in processes], 0.7)
 
 
 def wait_until_asleep(pid):
@@ -48,7 +70,7 @@ def wait_until_asleep(pid):
     states = []
 
     def has_slept():
-        states.append(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0])
+        states.append(_stat(pid)[0])
         return states[-10:] == ["S"] * 10
 
     wait_until(has_slept)

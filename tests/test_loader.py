@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import os
 import pickle
 import signal
 from contextlib import ExitStack
@@ -14,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tensord
-from support import MIB, output_of, python, shared_pss, used_becomes, wait_until_asleep
+from support import MIB, freeze, output_of, python, shared_pss, used_becomes, wait_until_asleep
 from tensord._errors import BadValue, Mismatch
 
 SEEDS = st.integers(0, 2**64 - 1)
@@ -455,12 +454,11 @@ def test_parent_and_child_both_finish_an_epoch_that_was_forked(store, workers):
 
 
 def test_a_stopped_daemon_times_out_and_the_pass_goes_on_after_it(store, daemon):
-    loader = store.loader(numbered(store, 100), 2, timeout=1)
+    loader = store.loader(numbered(store, 100), 2)
     batches = iter(loader)
     taken = [next(batches)]
-    daemon.send_signal(signal.SIGSTOP)
-    os.waitpid(daemon.pid, os.WUNTRACED)
-    with pytest.raises(tensord.Timeout):
+    freeze(daemon)
+    with pytest.raises(tensord.Timeout), tensord.timeout(0):
         taken.extend(batches)
     assert loader.state_dict()["step"] == len(taken)
     daemon.send_signal(signal.SIGCONT)
@@ -497,8 +495,7 @@ def test_ctrl_c_ends_a_wait_and_loses_no_batch(store, daemon):
     store["data"] = numbered(store, 100)
     with python(code, store.socket) as reader:
         assert reader.stdout.readline() == "ready\n"
-        daemon.send_signal(signal.SIGSTOP)
-        os.waitpid(daemon.pid, os.WUNTRACED)
+        freeze(daemon)
         print(file=reader.stdin, flush=True)
         assert reader.stdout.readline() == "taking\n"
         wait_until_asleep(reader.pid)

@@ -5,7 +5,6 @@ import os
 import re
 import signal
 import subprocess
-import time
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -16,12 +15,14 @@ import tensord
 from support import (
     MIB,
     Footprint,
+    freeze,
     output_of,
     python,
     shared_pss,
     start_daemon,
     used_becomes,
     wait_until,
+    wait_until_steady,
 )
 
 
@@ -139,7 +140,7 @@ def test_releases_arrive_even_if_the_daemon_was_stopped_and_the_client_goes_quie
     own = tensord.connect(daemon.socket)
     td = own.tensordict({"x": np.arange(4)}, [4])
     batches = [td[[1]] for _ in range(20_000)]
-    daemon.send_signal(signal.SIGSTOP)
+    freeze(daemon)
     del td, batches  # far more than the lane holds, and this must not block
     daemon.send_signal(signal.SIGCONT)
     used_becomes(store, 0)
@@ -245,18 +246,8 @@ def test_an_idle_daemon_is_small_and_sleeps(store, daemon):
         tasks = Path(f"/proc/{daemon.pid}/task").glob("*/status")
         return [int(re.findall(rf"\n{field}:\s+(\d+)", task.read_text())[0]) for task in tasks]
 
-    def sleeps():
-        before = (
-            figures("voluntary_ctxt_switches"),
-            Path(f"/proc/{daemon.pid}/schedstat").read_text(),
-        )
-        time.sleep(0.5)
-        return before == (
-            figures("voluntary_ctxt_switches"),
-            Path(f"/proc/{daemon.pid}/schedstat").read_text(),
-        )
-
-    wait_until(sleeps)
+    schedule = Path(f"/proc/{daemon.pid}/schedstat")
+    wait_until_steady(lambda: (figures("voluntary_ctxt_switches"), schedule.read_text()), 0.5)
     assert figures("VmRSS")[0] * 1024 < 10e6
 
 

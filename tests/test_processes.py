@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import tensord
-from support import MIB, output_of, python, used_becomes, wait_until
+from support import MIB, freeze, output_of, python, used_becomes, wait_until, wait_until_asleep
 
 
 def test_eight_forked_workers_and_their_parent_share_one_store(store):
@@ -219,7 +219,7 @@ def test_waiting_calls_raise_when_the_daemon_dies_or_the_store_closes(store, dae
     closing = tensord.connect(daemon.socket)
     with ThreadPoolExecutor(4) as pool:
         waits = [pool.submit(s.get, "never", timeout=200) for s in (closing, closing, store, store)]
-        time.sleep(0.1)
+        wait_until(lambda: store.stats()["waiting"] == 4)
         closing.close()
         assert all(isinstance(wait.exception(30), tensord.Disconnected) for wait in waits[:2])
         daemon.kill()
@@ -229,7 +229,7 @@ def test_waiting_calls_raise_when_the_daemon_dies_or_the_store_closes(store, dae
 
 def test_a_stopped_daemon_times_out_and_then_serves_again(store, daemon):
     store.put("x", {"x": 1})
-    daemon.send_signal(signal.SIGSTOP)
+    freeze(daemon)
     with pytest.raises(tensord.Timeout, match="did not answer"):
         store.get("x", timeout=0.01)
     with pytest.raises(TimeoutError):
@@ -246,7 +246,7 @@ def test_ctrl_c_ends_a_wait_and_its_result_is_given_back(store, daemon):
         td = store.tensordict({"x": np.ones(32)}, [32])
         for wait in (lambda: store.get("never", timeout=200), td.clone):
             try:
-                print("ready"), sys.stdin.readline(), wait()
+                print("ready"), sys.stdin.readline(), print("waiting"), wait()
             except KeyboardInterrupt:
                 print("interrupted")
         sys.stdin.readline()
@@ -255,11 +255,12 @@ def test_ctrl_c_ends_a_wait_and_its_result_is_given_back(store, daemon):
         for stops_daemon in (False, True):
             assert client.stdout.readline() == "ready\n"
             if stops_daemon:
-                daemon.send_signal(signal.SIGSTOP)
+                freeze(daemon)
             print(file=client.stdin, flush=True)
-            time.sleep(0.3)
+            assert client.stdout.readline() == "waiting\n"
+            wait_until_asleep(client.pid)
             client.send_signal(signal.SIGINT)
             assert client.stdout.readline() == "interrupted\n"
         daemon.send_signal(signal.SIGCONT)
-        time.sleep(0.1)
+        wait_until(lambda: store.stats()["rows_gathered"] == 32)  # the clone has been made
         used_becomes(store, 256)

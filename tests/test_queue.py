@@ -1,10 +1,8 @@
 """Queues: order, back-pressure, broadcast, and the death of either end."""
 
 import multiprocessing
-import os
 import pickle
 import signal
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 
@@ -12,7 +10,15 @@ import numpy as np
 import pytest
 
 import tensord
-from support import MIB, cpu_ticks, python, used_becomes, wait_until, wait_until_asleep
+from support import (
+    MIB,
+    freeze,
+    python,
+    used_becomes,
+    wait_until,
+    wait_until_asleep,
+    wait_until_idle,
+)
 from tensord._errors import PastLimit, ReadOnly
 
 OPEN = 'queue = tensord.connect(sys.argv[1])["queue"]\n'
@@ -212,8 +218,7 @@ def test_an_item_that_comes_with_an_interrupt_goes_back(store, subscribers):
         consumer.stdout.readline()
         wait_until(lambda: store.stats()["waiters"])
         wait_until_asleep(consumer.pid)
-        consumer.send_signal(signal.SIGSTOP)
-        os.waitpid(consumer.pid, os.WUNTRACED)
+        freeze(consumer)
         fill(queue, [1, 2])
         wait_until(lambda: queue.qsize() == 1)
         consumer.send_signal(signal.SIGINT)
@@ -385,11 +390,7 @@ def test_waiting_uses_no_cpu(store, daemon):
     ):
         await_blocked(consumer)
         await_blocked(producer)
-        time.sleep(0.3)  # numpy's own threads spin for a while after its import
-        processes = daemon, consumer, producer
-        before = [cpu_ticks(process.pid) for process in processes]
-        time.sleep(0.7)
-        assert max(np.subtract([cpu_ticks(process.pid) for process in processes], before)) <= 2
+        wait_until_idle([daemon, consumer, producer])
 
 
 @pytest.mark.parametrize("end", ["close", "death"])
@@ -398,7 +399,7 @@ def test_the_end_of_the_connection_ends_every_wait(store, daemon, end):
     fill(full, [0])
     with ThreadPoolExecutor(2) as pool:
         waits = [pool.submit(list, empty), pool.submit(fill, full, [1])]
-        time.sleep(0.05)
+        wait_until(lambda: store.stats()["waiting"] == 2)
         if end == "close":
             store.close()
         else:

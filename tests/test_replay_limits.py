@@ -12,7 +12,7 @@ import pytest
 
 import tensord
 from replay_support import numbered, opened
-from support import MIB, PATIENCE, cpu_ticks, wait_until, wait_until_asleep
+from support import MIB, PATIENCE, wait_until, wait_until_asleep, wait_until_idle
 from tensord._ctl import main
 
 
@@ -172,10 +172,7 @@ def test_waiting_uses_no_cpu(store, daemon):
         processes = [daemon, *(stack.enter_context(opened(store, call)) for call in calls)]
         await_waiting(buffer, writers=1)
         await_waiting(other, samplers=1)
-        time.sleep(0.3)  # numpy's own threads spin for a while after its import
-        before = [cpu_ticks(process.pid) for process in processes]
-        time.sleep(0.7)
-        assert max(np.subtract([cpu_ticks(process.pid) for process in processes], before)) <= 2
+        wait_until_idle(processes)
 
 
 @pytest.mark.parametrize("end", ["close", "death"])

@@ -295,6 +295,7 @@ def test_stop_is_refused_while_the_folder_cannot_take_the_data(service):
     assert "cannot be saved" in refused.stderr
     resource.prlimit(service.process.pid, resource.RLIMIT_FSIZE, usual)
     subprocess.run(stop, check=True)
+    service.process.wait(PATIENCE)  # a signal might catch it on its way out
     service.stop()
     assert service.start()["data"]["x"].all()
 

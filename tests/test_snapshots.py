@@ -22,7 +22,7 @@ import torch
 
 import arbitrary
 import tensord
-from support import MIB, PATIENCE, ROOT, output_of, python, used_becomes, wait_until
+from support import MIB, PATIENCE, ROOT, freeze, output_of, python, used_becomes, wait_until
 from tensord._replay import REMOVERS, SAMPLERS
 from test_protocol import OK, Client, frame
 
@@ -462,7 +462,7 @@ def test_a_kill_leaves_the_old_file(store, daemon, path, victim):
     """
     with python(code, store.socket, path) as saver:
         assert saver.stdout.readline() == "ready\n"
-        daemon.send_signal(signal.SIGSTOP)
+        freeze(daemon)
         print(file=saver.stdin, flush=True)
         wait_until(lambda: open_files(saver.pid, path.parent))
         (saver if victim == "saver" else daemon).kill()

@@ -8,7 +8,6 @@ import shutil
 import signal
 import socket
 import subprocess
-import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -27,6 +26,7 @@ from support import (
     start_daemon,
     wait_until,
     wait_until_asleep,
+    wait_until_steady,
 )
 
 
@@ -259,10 +259,8 @@ def test_without_a_watchdog_an_idle_daemon_never_wakes(folder, listener, manager
         manager.until("READY")
         with tensord.connect(listener.getsockname()):
             assert manager.next()["STATUS"].startswith("0 names, 1 client")
-            wait_until_asleep(daemon.pid)
-            before = switches()
-            time.sleep(2.5)  # longer than the status line's and the extensions' periods
-            assert (switches(), manager.pending()) == (before, [])
+            wait_until_steady(switches, 2.5)  # longer than any of its timers' periods
+            assert manager.pending() == []
 
 
 # Logs
@@ -279,7 +277,7 @@ def test_only_the_journal_gets_priorities(folder, is_journal):
             with socket.socket(socket.AF_UNIX) as client:
                 client.connect(path)
                 client.sendall(b"\xff" * 8)
-                client.recv(999)
+                wait_until(lambda: "no longer serving" in Path(log.name).read_text())
             subprocess.run([DAEMON, "--socket", path], stderr=log, env=env)
             daemon.terminate()
             assert daemon.wait(PATIENCE) == 0

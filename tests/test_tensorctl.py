@@ -26,6 +26,7 @@ import tensord
 from support import (
     PATIENCE,
     assert_clean_exit,
+    freeze,
     is_running,
     output_of,
     python,
@@ -450,6 +451,7 @@ def test_stop_with_a_state_folder_saves_or_says_that_it_could_not(ctl, folder, t
             store.put("data", ROWS)
             assert store.stats()["state_dir"] == str(state)
         ctl("stop", socket=socket)
+        kept.wait(PATIENCE)  # a signal might catch it on its way out
         assert len(list(state.iterdir())) == 1
     finally:
         assert_clean_exit(kept)
@@ -518,7 +520,7 @@ def test_failures_take_one_line(store, daemon, ctl, tmp_path):
     assert '"absent"' in ctl("show", "absent", status=1)
     assert '"absent"' in ctl("save", "absent", damaged, status=1)
     assert "nowhere" in ctl("save", "data", tmp_path / "nowhere" / "data.tensord", status=1)
-    daemon.send_signal(signal.SIGSTOP)
+    freeze(daemon)
     try:
         assert "did not answer" in ctl("ls", "--timeout", 0.1, status=1)
     finally:
