@@ -1,8 +1,6 @@
 """What the replay buffers for TorchRL and Stable-Baselines3 have in common."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -11,15 +9,6 @@ from tensord._replay import ReplayBuffer, Writer
 from tensord._store import Store, connect
 
 StoreOrSocket = Store | str | os.PathLike[str] | None
-
-
-@contextmanager
-def needing(library: str, extra: str) -> Iterator[None]:
-    try:
-        yield
-    except ModuleNotFoundError as error:
-        advice = f"tensord.{extra} needs {library}: pip install 'tensord[{extra}]' ({error})"
-        raise ModuleNotFoundError(advice, name=error.name) from error
 
 
 def _arrive(cls: type["DropIn"], state: dict[str, Any], buffer: ReplayBuffer) -> "DropIn":

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
-from tensord._drop_in import needing
 from tensord._errors import BadValue
+from tensord._libraries import needing
 
-with needing("TorchRL", "torchrl"):
+with needing("tensord.torchrl", "TorchRL", "torchrl"):
     from torchrl import data
 
 _LISTS = data.ListStorage, data.LazyStackStorage

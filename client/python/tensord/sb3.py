@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 
 from tensord._arrays import load_framework
-from tensord._drop_in import DropIn, StoreOrSocket, needing
+from tensord._drop_in import DropIn, StoreOrSocket
 from tensord._errors import BadValue
+from tensord._libraries import needing
 from tensord._replay import Writer
 
-with needing("Stable-Baselines3", "sb3"):
+with needing("tensord.sb3", "Stable-Baselines3", "sb3"):
     import torch
     from stable_baselines3.common import buffers, preprocessing, type_aliases, utils
 

@@ -8,11 +8,13 @@ from pathlib import Path
 from typing import Any, Self
 
 from tensord import _torchrl_options as options
-from tensord._drop_in import DropIn, StoreOrSocket, needing
+from tensord._drop_in import DropIn, StoreOrSocket
 from tensord._errors import BadIndex, BadType, BadValue
+from tensord._formats.replacing import replacement
+from tensord._libraries import needing
 from tensord._tensordict import TensorDict
 
-with needing("TorchRL", "torchrl"):
+with needing("tensord.torchrl", "TorchRL", "torchrl"):
     import torch
     from tensordict import TensorDictBase, unravel_key
     from tensordict.utils import expand_as_right
@@ -394,9 +396,8 @@ class ReplayBuffer(DropIn):
     def dumps(self, path: str | os.PathLike[str]) -> None:
         """Writes into the folder `path`. An earlier checkpoint there stays until this is whole."""
         Path(path).mkdir(parents=True, exist_ok=True)
-        unfinished = Path(path, f"{_CHECKPOINT_FILE}.part")
-        torch.save(self.state_dict(), unfinished)
-        unfinished.replace(Path(path, _CHECKPOINT_FILE))
+        with replacement(os.path.join(path, _CHECKPOINT_FILE), None) as unfinished:
+            torch.save(self.state_dict(), unfinished)
 
     def loads(self, path: str | os.PathLike[str]) -> None:
         self.load_state_dict(torch.load(Path(path, _CHECKPOINT_FILE), mmap=True))

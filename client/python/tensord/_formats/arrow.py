@@ -8,8 +8,8 @@ from tensord._errors import BadFile
 from tensord._formats.advice import option
 from tensord._formats.columns import contents_of
 from tensord._formats.contents import Group, Parts
-from tensord._formats.libraries import need
 from tensord._formats.pieces import PIECE_BYTES
+from tensord._libraries import need
 
 # From pyarrow, a source and options to the schema and the record batches.
 Opener = Callable[[Any, Any, Any], tuple[Any, Iterator[Any]]]

@@ -8,7 +8,7 @@ import numpy as np
 
 from tensord._errors import BadFile
 from tensord._formats.contents import Array, Entry, Foreign, Group, NDArray, Parts, Shape, refusal
-from tensord._formats.libraries import need
+from tensord._libraries import need
 
 # Gives the top-level column that has a key, in runs of rows. It is told a row's size, if known.
 Reader = Callable[[Parts, int | None], Iterator[Any]]

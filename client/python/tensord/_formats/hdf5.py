@@ -8,8 +8,8 @@ from typing import Any
 
 from tensord._formats.contents import Entry, Foreign, Group, NDArray, numpy_array_of
 from tensord._formats.hdf5_sources import gap
-from tensord._formats.libraries import need
 from tensord._formats.pieces import PIECE_BYTES
+from tensord._libraries import need
 
 
 def _fill(group: Any, name: str, target: NDArray) -> Iterator[int]:

@@ -11,9 +11,9 @@ from urllib.parse import unquote
 
 from tensord._errors import BadFile, BadValue, SystemFailure
 from tensord._formats.contents import Foreign, Group, Parts, bits_dtype, named, refusal
-from tensord._formats.libraries import need
 from tensord._formats.outline import cannot_hold, items
 from tensord._formats.tensors import entry_of
+from tensord._libraries import need
 from tensord._tensordict import TensorDict
 
 FORMAT = "a memmap folder"

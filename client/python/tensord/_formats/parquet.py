@@ -6,8 +6,8 @@ from typing import Any
 
 from tensord._formats.columns import contents_of
 from tensord._formats.contents import Group, Parts
-from tensord._formats.libraries import need
 from tensord._formats.pieces import PIECE_BYTES
+from tensord._libraries import need
 
 RUN_BYTES = PIECE_BYTES // 4  # decoding takes several times the size of the result
 

@@ -11,9 +11,9 @@ from typing import Any
 from tensord._arrays import load_framework
 from tensord._errors import BadFile
 from tensord._formats.contents import LONE_KEY, Group
-from tensord._formats.libraries import need
 from tensord._formats.outline import items
 from tensord._formats.tensors import BATCH_SIZE, entry_of
+from tensord._libraries import need
 from tensord._tensordict import TensorDict
 
 ZIP_START = b"PK\x03\x04"

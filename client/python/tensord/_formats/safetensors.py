@@ -10,9 +10,9 @@ from typing import IO
 
 from tensord._errors import BadFile
 from tensord._formats.contents import Group, NDArray, array_of, bits_dtype
-from tensord._formats.libraries import need
 from tensord._formats.outline import batch_sizes, cannot_hold, items, restore_batch_sizes
 from tensord._formats.pieces import read_into
+from tensord._libraries import need
 from tensord._tensordict import TensorDict
 
 FORMAT = ".safetensors"

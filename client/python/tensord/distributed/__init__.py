@@ -1,13 +1,9 @@
 """Datasets that span the nodes of a torch.distributed job. docs/cluster.md is the manual."""
 
-from tensord._formats.libraries import MissingLibrary
+from tensord._libraries import needing
 
-try:
+with needing("tensord.distributed", "torch", "torch"):
     import torch.distributed  # noqa: F401
-except ImportError as error:
-    raise MissingLibrary(
-        f"tensord.distributed needs torch ({error}): pip install 'tensord[torch]'"
-    ) from error
 
 from tensord.distributed._broadcast import broadcast
 from tensord.distributed._loader import ShardedLoader

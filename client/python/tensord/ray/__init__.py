@@ -1,11 +1,9 @@
 """A store on each node of a Ray cluster. docs/cluster.md is the manual."""
 
-from tensord._formats.libraries import MissingLibrary
+from tensord._libraries import needing
 
-try:
+with needing("tensord.ray", "Ray", "ray"):
     import ray  # noqa: F401
-except ImportError as error:
-    raise MissingLibrary(f"tensord.ray needs Ray ({error}): pip install 'tensord[ray]'") from error
 
 from tensord.ray import _handles
 from tensord.ray._calls import ShardLost

@@ -10,7 +10,7 @@ import ray
 
 from tensord._errors import BadType, BadValue, Error
 from tensord._formats.contents import Parts, Shape, refusal
-from tensord._formats.libraries import need
+from tensord._libraries import need
 from tensord._moving import Schema, check_schemas, schema_of
 from tensord._store import Store
 from tensord._tensordict import TensorDict
