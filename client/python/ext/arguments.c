@@ -18,6 +18,11 @@ bool parse_name(PyObject *object, const char **name) {
     return false;
 }
 
+bool parse_optional_name(PyObject *object, const char **name) {
+    *name = NULL;
+    return object == Py_None || parse_name(object, name);
+}
+
 static bool add_parts(PyObject *object, struct key *key, int nesting) {
     if (key->depth == TENSORD_MAX_DEPTH || nesting == MAX_KEY_NESTING)
         return fail(TENSORD_E_LIMIT, "a key is nested too deeply; the limit is %d levels",

@@ -230,16 +230,27 @@ static PyObject *leaf_method(Handle *self, PyObject *name) {
     return leaf_object(&array);
 }
 
+static PyTypeObject *description_type(void) {
+    static PyStructSequence_Field fields[] = {{"shape"},     {"dtype"},  {"is_unbatched"},
+                                              {"stack_dim"}, {"device"}, {0}};
+    static PyStructSequence_Desc description = {"tensord._native.Description", NULL, fields, 5};
+    static PyTypeObject *type;
+    return type ? type : (type = PyStructSequence_NewType(&description));
+}
+
+// Of an entry, or with None of the value itself.
 static PyObject *describe_method(Handle *self, PyObject *name) {
     struct key key;
     tensord_info info;
     if ((name != Py_None && !parse_key(name, &key)) ||
         !succeeded(tensord_describe(self->value, name == Py_None ? NULL : key.parts, &info)))
         return NULL;
-    return Py_BuildValue("(NsNii)", tuple_of(info.ndim, info.shape),
-                         info.kind == TENSORD_LEAF ? tensord_dtype_name(info.dtype) : NULL,
-                         PyBool_FromLong(info.flags & TENSORD_UNBATCHED), info.stack_dim,
-                         info.device);
+    PyObject *type = (PyObject *)description_type();
+    if (!type) return NULL;
+    return PyObject_CallFunction(type, "((NsNii))", tuple_of(info.ndim, info.shape),
+                                 info.kind == TENSORD_LEAF ? tensord_dtype_name(info.dtype) : NULL,
+                                 PyBool_FromLong(info.flags & TENSORD_UNBATCHED), info.stack_dim,
+                                 info.device);
 }
 
 static PyObject *with_framework_method(Handle *self, PyObject *arguments) {
@@ -327,7 +338,7 @@ PyObject *join(PyObject *module, PyObject *arguments) {
     }
     if (!self)
         return fail(count ? TENSORD_E_TYPE : TENSORD_E_MISMATCH,
-                    "there is no tensord.TensorDict to join");
+                    "there is no tensord.TensorDict to join; make one with store.tensordict");
 
     // The second half of the array has the values that were made here, of parts that are no
     // handles.

@@ -38,6 +38,10 @@ typedef struct {
     enum framework framework;
 } Store;
 
+static inline struct home home_of(Store *self) {
+    return (struct home){(PyObject *)self, self->framework};
+}
+
 typedef struct {
     PyObject ob_base;
     tensord_value *value;
@@ -128,6 +132,8 @@ struct key {
 };
 bool is_key(PyObject *object);
 bool parse_name(PyObject *object, const char **name);
+// None gives NULL.
+bool parse_optional_name(PyObject *object, const char **name);
 bool parse_key(PyObject *object, struct key *key);
 // From a tuple. `*keys` is one block that starts with the tensord_keys.
 bool parse_keys(PyObject *names, void **keys, size_t *count);
@@ -155,16 +161,15 @@ bool parse_index(PyObject *object, Keeper *keeper, struct parsed_index *index);
 // Anything that can be stored, as a value that points at the objects' own memory.
 bool parse_value(PyObject *object, PyObject *key, enum framework framework, Keeper *keeper,
                  tensord_value **value);
-
 // The same for a TensorDict. A batch size of None leaves it its own.
 bool parse_data(PyObject *object, PyObject *batch_size, enum framework framework, Keeper *keeper,
                 tensord_value **data);
-// One array, or what numpy makes one of.
-bool parse_array(PyObject *object, Keeper *keeper, struct borrowed *array);
-
 // The same for what is to be written in place, where a lone number keeps all of its precision.
 bool parse_source(PyObject *object, PyObject *key, enum framework framework, Keeper *keeper,
                   tensord_value **value);
+
+// One array, or what numpy makes one of.
+bool parse_array(PyObject *object, Keeper *keeper, struct borrowed *array);
 
 // handle.c
 

@@ -8,12 +8,12 @@ PyObject *store_queue(Store *self, PyObject *arguments) {
     tensord_queue_options options = {0};
     if (!PyArg_ParseTuple(arguments, "OLLLp", &name_object, &options.maxsize, &options.producers,
                           &options.subscribers, &exist_ok) ||
-        (name_object != Py_None && !parse_name(name_object, &name)))
+        !parse_optional_name(name_object, &name))
         return NULL;
     options.exist_ok = exist_ok;
     tensord_value *value = NULL;
     tensord_status status = tensord_queue_new(self->store, name, &options, &value);
-    return handle_result((struct home){(PyObject *)self, self->framework}, status, value);
+    return handle_result(home_of(self), status, value);
 }
 
 static PyObject *put_method(Service *self, PyObject *arguments) {

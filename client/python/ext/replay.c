@@ -50,7 +50,7 @@ PyObject *store_replay(Store *self, PyObject *arguments) {
     AUTO_OBJECT Keeper keeper = NULL;
     AUTO_VALUE tensord_value *like = NULL;
     AUTO_BLOCK void *rules = NULL;
-    if ((objects[0] != Py_None && !parse_name(objects[0], &name)) ||
+    if (!parse_optional_name(objects[0], &name) ||
         (objects[1] != Py_None &&
          !parse_data(objects[1], Py_None, self->framework, &keeper, &like)) ||
         !parse_rules(objects[2], &rules, &options.rule_count) ||
@@ -60,7 +60,7 @@ PyObject *store_replay(Store *self, PyObject *arguments) {
     options.rules = rules;
     tensord_value *value = NULL;
     tensord_status status = tensord_replay_new(self->store, name, &options, &value);
-    return handle_result((struct home){(PyObject *)self, self->framework}, status, value);
+    return handle_result(home_of(self), status, value);
 }
 
 struct sampling {

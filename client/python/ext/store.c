@@ -1,8 +1,6 @@
 // The base of tensord.Store.
 #include "native.h"
 
-static struct home home_of(Store *self) { return (struct home){(PyObject *)self, self->framework}; }
-
 static PyObject *store_new(PyTypeObject *type, PyObject *arguments, PyObject *keywords) {
     (void)keywords;
     int launches = 0;
@@ -143,7 +141,7 @@ static PyObject *load_method(Store *self, PyObject *arguments) {
     AUTO_BLOCK void *keys = NULL;
     if (!PyArg_ParseTuple(arguments, "OyOOi", &objects[0], &path, &objects[1], &objects[2],
                           &options.device) ||
-        (objects[0] != Py_None && !parse_name(objects[0], &name)) ||
+        !parse_optional_name(objects[0], &name) ||
         (objects[1] != Py_None && !parse_ints(objects[1], &sizes)) ||
         (objects[2] != Py_None && !parse_keys(objects[2], &keys, &options.key_count)))
         return NULL;

@@ -17,7 +17,9 @@ def _convert(tensordict: Any, value: Any) -> Any:
     members = getattr(value, "tensordicts", None)
     if members:
         converted = [_convert(tensordict, member) for member in members]
-        return tensordict.LazyStackedTensorDict(*converted, stack_dim=value._describe(None)[3])
+        return tensordict.LazyStackedTensorDict(
+            *converted, stack_dim=value._describe(None).stack_dim
+        )
     entries = {key: _convert(tensordict, entry) for key, entry in value._items()}
     return tensordict.TensorDict(entries, batch_size=value.batch_size)
 

@@ -34,6 +34,6 @@ def maybe_dense_stack(input: Iterable[Any], dim: int = 0) -> "TensorDict":
 def dense_stack_tds(td_list: Any, dim: int | None = None) -> "TensorDict":
     """Stacks a list, or a lazy stack's members, densely even if they contain lazy stacks."""
     if isinstance(td_list, _native.Handle):
-        own_dim = td_list._describe(None)[3]
+        own_dim = td_list._describe(None).stack_dim
         return stack(td_list._unbind(own_dim), own_dim if dim is None else dim)
     return stack(td_list, dim or 0)

@@ -36,7 +36,7 @@ class KeysView(Set[Key]):
     def __contains__(self, key: object) -> bool:
         if isinstance(key, tuple) and len(key) > 1 and not self._include_nested:
             return False
-        return key in self._td and not (self._leaves_only and self._td._describe(key)[1] is None)
+        return key in self._td and not (self._leaves_only and self._td._describe(key).dtype is None)
 
     def __repr__(self) -> str:
         return f"KeysView({list(self)})"

@@ -41,7 +41,7 @@ Outline = Branch | Stack
 def outline_of(td: TensorDict) -> Outline:
     """All but the bytes. It pickles."""
     if members := getattr(td, "tensordicts", None):
-        return Stack(td._describe(None)[3], [outline_of(member) for member in members])
+        return Stack(td._describe(None).stack_dim, [outline_of(member) for member in members])
     entries: dict[str, Array | Outline] = {}
     for key in td._keys():
         shape, dtype, is_unbatched, *_ = td._describe(key)

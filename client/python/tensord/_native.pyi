@@ -1,6 +1,6 @@
 from collections.abc import Callable, Sequence
 from types import ModuleType
-from typing import Any, Self, final
+from typing import Any, NamedTuple, Self, final, type_check_only
 
 import numpy as np
 
@@ -93,6 +93,14 @@ class Connection:
     def _own_socket() -> str: ...
     def _stats(self) -> dict[str, Any]: ...
 
+@type_check_only
+class Description(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: str | None  # None for a TensorDict
+    is_unbatched: bool
+    stack_dim: int
+    device: int
+
 class Handle:
     @property
     def batch_size(self) -> tuple[int, ...]: ...
@@ -138,7 +146,7 @@ class Handle:
     def _items(
         self, include_nested: bool = False, leaves_only: bool = False, /
     ) -> list[tuple[Any, Any]]: ...
-    def _describe(self, key: Any, /) -> tuple[tuple[int, ...], str | None, bool, int, int]: ...
+    def _describe(self, key: Any, /) -> Description: ...
     def _ticket(self) -> bytes: ...
     def _readonly_ticket(self) -> bytes: ...
     def _with_framework(self, framework: int, /) -> TensorDict: ...

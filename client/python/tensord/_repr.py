@@ -43,8 +43,8 @@ def describe(td: Handle) -> str:
         own = [(at, _fields(member, common)) for at, member in enumerate(members)]
         exclusive = ",\n".join(f"{at} ->{fields}" for at, fields in own if fields)
         parts.append(f"exclusive_fields={{\n{indent(exclusive, _STEP)}}}")
-    device = device_name(td._describe(None)[4])
+    device = device_name(td._describe(None).device)
     parts += [f"batch_size={_sizes(td, td.batch_size)}", f"device={device}", "is_shared=True"]
     if members is not None:
-        parts.append(f"stack_dim={td._describe(None)[3]}")
+        parts.append(f"stack_dim={td._describe(None).stack_dim}")
     return f"{type(td).__name__}(\n" + indent(",\n".join(parts), _STEP) + ")"

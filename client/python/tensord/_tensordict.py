@@ -7,7 +7,7 @@ from typing import Any, NoReturn, Self, TypeVar
 
 from tensord import _interop, _join, _native, _repr
 from tensord._arrays import TORCH, batch_mask
-from tensord._devices import device_name, device_number
+from tensord._devices import ANY, device_name, device_number
 from tensord._errors import BadType, BadValue, Mismatch
 from tensord._keys import Key, KeysView
 
@@ -46,7 +46,7 @@ class TensorDict(_native.Handle):
     @property
     def device(self) -> Any:
         """The device that all leaves are on, or None."""
-        name = device_name(self._describe(None)[4])
+        name = device_name(self._describe(None).device)
         return sys.modules["torch"].device(name) if name and self._framework == TORCH else name
 
     def numel(self) -> int:
@@ -276,7 +276,7 @@ class TensorDict(_native.Handle):
         number = device_number(device)
         if copy:
             return self.store._put(self, None, number)
-        return self if number in (-1, self._describe(None)[4]) else self._to(number)
+        return self if number in (ANY, self._describe(None).device) else self._to(number)
 
     def pin_memory(self, device: Any = "cuda") -> "TensorDict":
         """Pins the host leaves in place. Read-only and very small ones are copied first."""
@@ -314,7 +314,7 @@ class LazyStackedTensorDict(TensorDict):
 
     @property
     def stack_dim(self) -> int:
-        return self._describe(None)[3]
+        return self._describe(None).stack_dim
 
     @property
     def tensordicts(self) -> list[TensorDict]:

@@ -22,7 +22,8 @@ def _has_unbatched(td: TensorDict) -> bool:
         return any(map(_has_unbatched, members))
     leaves = frozenset(td._keys(False, True))
     return any(
-        td._describe(key)[2] if key in leaves else _has_unbatched(td[key]) for key in td._keys()
+        td._describe(key).is_unbatched if key in leaves else _has_unbatched(td[key])
+        for key in td._keys()
     )
 
 

@@ -1,7 +1,6 @@
 """What one name holds."""
 
 import math
-import re
 from collections.abc import Iterator
 from itertools import groupby
 from typing import Any
@@ -11,6 +10,7 @@ from tensord._ctl.figures import Figures
 from tensord._ctl.text import counted, glyphs, label, size, table
 from tensord._devices import device_name
 from tensord._errors import BadValue
+from tensord._formats.contents import bits_dtype
 from tensord._replay import ReplayBuffer
 from tensord._store import Store
 from tensord._tensordict import TensorDict
@@ -20,12 +20,12 @@ MEMBERS_SHOWN = 4
 
 def _leaf(td: TensorDict, key: str, skipped: int) -> Figures:
     shape, dtype, unbatched, _, device = td._describe(key)
-    bits = re.search(r"\d+", dtype or "")
+    assert dtype
     return {
         "kind": "leaf",
         "dtype": dtype,
         "shape": list(shape[skipped:]),
-        "bytes": math.prod(shape[skipped:]) * (int(bits[0]) // 8 if bits else 1),
+        "bytes": math.prod(shape[skipped:]) * bits_dtype(dtype).itemsize,
         "device": device_name(device),
         "unbatched": unbatched,
     }
@@ -36,7 +36,7 @@ def _tree(td: TensorDict, skipped: int = 0) -> Figures:
     members = getattr(td, "tensordicts", None)
     if members is not None:
         parts = [_tree(member) for member in members]
-        node = {"kind": "lazy_stack", "stack_dim": td._describe(None)[3], "members": parts}
+        node = {"kind": "lazy_stack", "stack_dim": td._describe(None).stack_dim, "members": parts}
     else:
         leaves = frozenset(td._keys(False, True))
         keys = {

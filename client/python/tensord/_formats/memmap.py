@@ -108,7 +108,7 @@ def check_replaceable(path: str) -> None:
 def write(td: TensorDict, path: str) -> None:
     # tensordict writes through mappings, so a full disk would kill the process with SIGBUS.
     needed = sum(
-        math.prod(parent._describe(parts[-1])[0]) * bits_dtype(dtype).itemsize
+        math.prod(parent._describe(parts[-1]).shape) * bits_dtype(dtype).itemsize
         for parts, dtype, parent in items(td, FORMAT, stacks=True)
         if dtype
     )

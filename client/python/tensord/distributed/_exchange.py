@@ -100,7 +100,7 @@ def _carry(
 
 
 def movable_rows(shard: TensorDict) -> TensorDict:
-    keys = [key for key, parent in leaves_of(shard) if not parent._describe(key[-1])[2]]
+    keys = [key for key, parent in leaves_of(shard) if not parent._describe(key[-1]).is_unbatched]
     rows: TensorDict = shard.select(*keys)
     refuse_shared_rows(rows)
     return rows
