@@ -111,3 +111,22 @@ def test_a_tree_too_large_for_one_message_is_refused_and_not_named(store):
     with pytest.raises(tensord.Error, match=r"limit of 16\.0 MiB"):
         store.put("large", {f"{n:01024}": 0 for n in range(17000)})
     assert store.keys() == []
+
+
+@pytest.mark.parametrize(
+    ("mistake", "advice"),
+    [
+        (lambda store: tensord.Store(), r"tensord\.connect"),
+        (lambda store: tensord.Loader(store.tensordict({})), r"store\.loader"),
+        (lambda store: store.get_or_create("data", {}), "lambda: data"),
+        (lambda store: store.queue(None).put(None), r"finish\(\)"),
+        (
+            lambda store: store.replay_buffer(None).update_priorities(store.tensordict({}), 1),
+            r"batch\.ids",
+        ),
+        (lambda store: tensord.stack([{}, {}]), r"store\.tensordict"),
+    ],
+)
+def test_a_common_mistake_is_told_what_to_do(store, mistake, advice):
+    with pytest.raises(TypeError, match=advice):
+        mistake(store)

@@ -242,3 +242,21 @@ def test_what_is_read_only_is_copied_when_it_is_kept(store):
     assert not store["alias"].zero_()["x"].any()
     assert not other.zero_()["n", "x"].any()
     assert td["x"].all()
+
+
+def test_handles_arrive_while_another_thread_connects(store):
+    code = """
+        import pickle, threading
+        from multiprocessing.reduction import ForkingPickler
+        stores = [tensord.connect(sys.argv[1]) for _ in range(100)]
+        td = stores[0].tensordict({"x": 1})
+        connect = lambda: [tensord.connect(sys.argv[1]).close() for _ in range(300)]
+        thread = threading.Thread(target=connect)
+        sys.setswitchinterval(1e-6)
+        thread.start()
+        seen = {1}
+        while thread.is_alive():
+            seen.add(int(pickle.loads(ForkingPickler.dumps(td))["x"]))
+        print(seen)
+    """
+    assert output_of(code, store.socket) == "{1}"

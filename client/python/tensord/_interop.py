@@ -14,12 +14,10 @@ def _convert(tensordict: Any, value: Any) -> Any:
         return tensordict.UnbatchedTensor(unwrap(value))
     if not isinstance(value, Handle):
         return value
-    members = getattr(value, "tensordicts", None)
-    if members:
+    if members := getattr(value, "tensordicts", None):
         converted = [_convert(tensordict, member) for member in members]
-        return tensordict.LazyStackedTensorDict(
-            *converted, stack_dim=value._describe(None).stack_dim
-        )
+        stack_dim = value._describe(None).stack_dim
+        return tensordict.LazyStackedTensorDict(*converted, stack_dim=stack_dim)
     entries = {key: _convert(tensordict, entry) for key, entry in value._items()}
     return tensordict.TensorDict(entries, batch_size=value.batch_size)
 

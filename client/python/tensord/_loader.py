@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
 from tensord import _native
 from tensord._errors import BadType, BadValue, Mismatch
@@ -25,6 +25,11 @@ class Loader:
     num_workers: int
     _timeout: float | None = field(repr=False)
     _context: Any = field(repr=False)
+
+    def __new__(cls, epochs: Any = None, *arguments: Any, **keywords: Any) -> Self:
+        if not isinstance(epochs, _native.Epochs):
+            raise BadType("a loader comes from a store: use store.loader(source, batch_size)")
+        return super().__new__(cls)
 
     def __post_init__(self) -> None:
         if self.transform is not None and not callable(self.transform):

@@ -29,6 +29,8 @@ class Queue(_native.QueueEnd):
         timeout: float | None = None,
     ) -> None:
         """Waits for room. A whole private result is passed on, and anything else is copied."""
+        if data is None:
+            raise BadType("an item is a dict of arrays, not None; to end the queue, call finish()")
         within(timeout, self._put, data, batch_size)
         if self._finishers:
             self._finishers.discard(threading.get_native_id())

@@ -133,6 +133,8 @@ class ReplayBuffer(_native.Replay):
 
     def update_priorities(self, ids: Any, priorities: Any, timeout: float | None = None) -> None:
         """Updates for rows that have gone are ignored, and counted in `stats()`."""
+        if isinstance(ids, TensorDict):
+            raise BadType("update_priorities takes batch.ids, not the batch")
         within(timeout, self._prioritize, ids, priorities)
 
     def take(self, ids: Any, timeout: float | None = None) -> TensorDict:

@@ -39,7 +39,7 @@ class Undelivered:
 
 
 def _redeem(socket: str, arrays: Arrays, ticket: bytes) -> TensorDict:
-    for store in [s for s in open_stores if (s.socket, s.arrays) == (socket, arrays)]:
+    for store in [s for s in open_stores() if (s.socket, s.arrays) == (socket, arrays)]:
         try:
             return store._redeem(ticket)
         except Disconnected:  # closed, or of an earlier daemon
@@ -82,7 +82,7 @@ def register_tensors(torch: Any) -> None:
 
     def send(tensor: Any) -> Any:
         plain = tensor.detach()
-        for store in list(open_stores):
+        for store in open_stores():
             if tensor.is_leaf and store._owns(plain):
                 try:
                     ticket = store.tensordict({}).set("tensor", plain)._ticket()

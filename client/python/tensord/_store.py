@@ -12,7 +12,7 @@ from tensord import _dataset, _files, _native, _replay
 from tensord._arrays import load_framework
 from tensord._checks import integer, optional_integer
 from tensord._devices import destination, device_number
-from tensord._errors import BadKey
+from tensord._errors import BadKey, BadType
 from tensord._keys import Key, key_tuple
 from tensord._loader import Loader
 from tensord._queue import Queue
@@ -27,13 +27,23 @@ QUEUE_SIZE = 8
 DAEMON = Path(__file__).with_name("_daemon")
 
 # For data that travels between processes, which should use a connection that is there.
-open_stores: "weakref.WeakSet[Store]" = weakref.WeakSet()
+_opened: "weakref.WeakValueDictionary[int, Store]" = weakref.WeakValueDictionary()
+
+
+def open_stores() -> list["Store"]:
+    """Iterating over a weak container would fail if another thread connected meanwhile."""
+    return [store for reference in _opened.valuerefs() if (store := reference()) is not None]
 
 
 class Store(_native.Connection):
     """A connection to a daemon, from `connect` or `launch`. Safe with threads and across a fork."""
 
     arrays: Arrays
+
+    def __new__(cls, launches: Any = None, *arguments: Any, **keywords: Any) -> Self:
+        if not isinstance(launches, bool):
+            raise BadType("a store comes from tensord.connect() or tensord.launch()")
+        return super().__new__(cls, launches, *arguments)
 
     def put(
         self,
@@ -92,6 +102,8 @@ class Store(_native.Connection):
         timeout: float | None = None,
     ) -> TensorDict:
         """One caller runs `load()` while the others wait. Data under another `tag` is reloaded."""
+        if not callable(load):
+            raise BadType("load must be a function that returns the data, such as lambda: data")
         return within(timeout, self._get_or_create, name, load, "" if tag is None else str(tag))
 
     save = _files.save
@@ -211,7 +223,7 @@ def _open(
     program = os.fsencode(os.environ.get("TENSORD_DAEMON") or DAEMON)
     store = within(timeout, Store, launches, socket, *budgets, program, load_framework(arrays))
     store.arrays = arrays
-    open_stores.add(store)
+    _opened[id(store)] = store
     return store
 
 

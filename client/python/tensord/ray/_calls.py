@@ -29,7 +29,7 @@ class ShardLost(UserWarning):
 
 def shard_at(store: Store, address: Address) -> ReplayBuffer:
     name, version = address
-    shard = store.get(name)
+    shard: ReplayBuffer = store.get(name)
     if not isinstance(shard, ReplayBuffer) or shard._version != version:
         raise BadKey(
             f"the sharded buffer {name!r} has been deleted; if the name has been made anew, use "
