@@ -210,9 +210,11 @@ static tensord_status check_available(struct pool *pool, int64_t asked, int64_t 
 static tensord_status check_budget(const struct pool *pool, int64_t asked) {
     int64_t left = pool->usage.limit - pool->usage.used;
     if (asked <= left) return TENSORD_OK;
-    return FAIL(TENSORD_E_FULL, "the store%s is full: asked for %s with %s free of %s",
+    return FAIL(TENSORD_E_FULL,
+                "the store%s is full: asked for %s with %s free of %s (a budget that %s sets)",
                 pool->device ? "'s share of the GPU" : "", BYTES(asked), BYTES(left),
-                BYTES(pool->usage.limit));
+                BYTES(pool->usage.limit),
+                pool->device ? "gpu_memory= or --gpu-memory" : "memory= or --memory");
 }
 
 static int64_t rounded(int64_t size) { return round_up_to(size, alignment_of(size)); }

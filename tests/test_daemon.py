@@ -47,6 +47,12 @@ def test_a_signal_stops_it_cleanly_while_it_is_busy(folder, stop):
     assert os.listdir(folder) == []
 
 
+def test_a_stale_variable_is_named(folder, monkeypatch):
+    monkeypatch.setenv("TENSORD_SOCKET", f"{folder}/gone")
+    with pytest.raises(tensord.Disconnected, match=r"no daemon answers.*unset \$TENSORD_SOCKET"):
+        tensord.connect()
+
+
 def test_it_starts_over_a_stale_socket_but_not_a_live_one(daemon):
     status, message = run_daemon("--socket", daemon.socket)
     assert (status, "another daemon already serves" in message) == (1, True)

@@ -151,7 +151,10 @@ tensord_status tensord_connect(const tensord_options *options, tensord_store **s
     const char *named = options->socket ? options->socket : getenv("TENSORD_SOCKET");
     if (!options->socket && (!named || !*named)) return reach_own_daemon(options, budget, store);
     char whole[SOCKET_PATH_BYTES];
-    return dial(absolute(named, whole), budget, store);
+    tensord_status status = dial(absolute(named, whole), budget, store);
+    if (status != TENSORD_E_DISCONNECTED || options->socket) return status;
+    return FAIL(status, "%s; start one there, or unset $TENSORD_SOCKET to use your own daemon",
+                error_message());
 }
 
 tensord_status tensord_launch(const tensord_options *options, tensord_store **store) {

@@ -29,7 +29,7 @@ static void the_budget_is_exact_and_a_refusal_takes_nothing(void **state) {
     assert_int_equal(pool_usage(pool).used, 0);
     assert_ok(pool_allocate(pool, 2, (int64_t[]){2048, 2048}, NULL, blocks));
     assert_fails(pool_allocate(pool, 1, (int64_t[]){1}, NULL, blocks + 2), TENSORD_E_FULL,
-                 "0 bytes free");
+                 "0 bytes free of 4.0 KiB (a budget that memory= or --memory sets)");
     storage_unref(blocks[0]);
     storage_unref(blocks[1]);
     pool_free(pool);
