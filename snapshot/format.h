@@ -9,8 +9,8 @@
 #define SNAPSHOT_MAGIC "\x89tensord\r\n\x1a\n"
 enum { SNAPSHOT_VERSION = 1, DATA_OFFSET = 4096, EXTENT_ALIGNMENT = 64, CHUNK_BYTES = 512 << 10 };
 
-// What one thread takes at a time: long enough a run that the kernel reads ahead and writes behind.
-enum { CHUNKS_PER_PART = 16, PART_BYTES = CHUNKS_PER_PART * CHUNK_BYTES };
+// What one thread takes at a time: long enough a run that the kernel reads ahead.
+enum { CHUNKS_PER_PART = 16 };
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "snapshots are little-endian");
 

@@ -229,6 +229,10 @@ static tensord_status write_all(int fd, const char *bytes, int64_t length, int64
     return TENSORD_OK;
 }
 
+// The disk is the slowest part of a save, so it is set to work as soon as there is this much.
+enum { CHUNKS_PER_FLUSH = 4, FLUSH_BYTES = CHUNKS_PER_FLUSH * CHUNK_BYTES };
+_Static_assert(CHUNKS_PER_PART % CHUNKS_PER_FLUSH == 0, "a thread flushes only what it wrote");
+
 struct writing {
     int fd;
     uint64_t *hashes;
@@ -253,10 +257,9 @@ static tensord_status write_chunk(struct chunk chunk, void *context) {
     memset(chunk.buffer + filled, 0, (size_t)(chunk.length - filled));
     writing->hashes[chunk.number] = hash_of(chunk.buffer, chunk.length);
     TRY(write_all(writing->fd, chunk.buffer, chunk.length, DATA_OFFSET + chunk.offset));
-    if (writing->fd >= 0 &&
-        (chunk.number + 1) % CHUNKS_PER_PART == 0) // so that the disk starts now
-        sync_file_range(writing->fd, DATA_OFFSET + chunk.offset + CHUNK_BYTES - PART_BYTES,
-                        PART_BYTES, SYNC_FILE_RANGE_WRITE);
+    if (writing->fd >= 0 && (chunk.number + 1) % CHUNKS_PER_FLUSH == 0)
+        sync_file_range(writing->fd, DATA_OFFSET + chunk.offset + CHUNK_BYTES - FLUSH_BYTES,
+                        FLUSH_BYTES, SYNC_FILE_RANGE_WRITE);
     return TENSORD_OK;
 }
 
