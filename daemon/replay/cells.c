@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-#include "shm/host.h"
+#include "daemon/replay/arrays.h"
 
 // Spare cells take the rows that arrive while a sample still reads those they replace, and the
 // extra frames at the start of each episode. More come in steps that do not hold up the loop.
@@ -22,24 +22,6 @@ void cells_free(struct cells *cells) {
     free(cells->blocks);
     free(cells->refs);
     free(cells->freed);
-}
-
-tensord_status array_resize(void *array, int64_t count, size_t size) {
-    void *resized = reallocarray(*(void **)array, (size_t)count + 1, size ? size : 1);
-    if (!resized) return FAIL_NOMEM();
-    *(void **)array = resized;
-    return TENSORD_OK;
-}
-
-void array_occupy(void *array, int64_t first, int64_t count, size_t size) {
-    host_prefer_huge_pages(array, count * (int64_t)size);
-    host_make_resident((char *)array + first * (int64_t)size, (count - first) * (int64_t)size);
-}
-
-tensord_status array_grow(void *array, int64_t before, int64_t count, size_t size) {
-    TRY(array_resize(array, count, size));
-    array_occupy(*(void **)array, before, count, size);
-    return TENSORD_OK;
 }
 
 tensord_status cells_fit_block(struct cells *cells, const struct storage *block) {

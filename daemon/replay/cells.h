@@ -59,10 +59,3 @@ static inline char *cells_data(const struct cells *cells, cell_id cell) {
     return cells->blocks[1 + cell / cells->more_count]->data +
            cell % cells->more_count * cells->width;
 }
-
-// realloc for `count` items, which leaves `*array` as it was on failure.
-tensord_status array_resize(void *array, int64_t count, size_t size);
-// Takes the memory of an array's items from `first` on now, while it is known to be there.
-void array_occupy(void *array, int64_t first, int64_t count, size_t size);
-// Both of those.
-tensord_status array_grow(void *array, int64_t before, int64_t count, size_t size);

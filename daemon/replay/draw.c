@@ -2,6 +2,7 @@
 
 #include <inttypes.h>
 #include <math.h>
+#include <string.h>
 
 #include "shm/ring.h"
 #include "tensor/random.h"
@@ -14,7 +15,7 @@ static bool draws_distinct(const struct table *table) {
 
 tensord_status draw_check(const struct drawing *drawing) {
     const struct table *table = drawing->table;
-    if (!table->length) return FAIL(TENSORD_E_VALUE, "the buffer is empty");
+    if (!table->length) return FAIL_EMPTY();
     int64_t most = table->settings.max_samples ? table->samples_left : INT64_MAX;
     if (draws_distinct(table)) most = table->length;
     if (drawing->count > most)
@@ -30,9 +31,7 @@ tensord_status draw_check(const struct drawing *drawing) {
 }
 
 static void pin_row(struct drawing *drawing, cell_id row) {
-    if (!drawing->pin || !row) return;
-    drawing->table->groups[0].refs[row]++;
-    drawing->pin->cells[drawing->pin->count++] = (struct pinned){0, row};
+    if (drawing->pin && row) table_pin_row(drawing->table, drawing->pin, row);
 }
 
 // Sums over as many of n steps as the episode has so far, and returns the last of them.
@@ -147,6 +146,9 @@ void draw(struct drawing *drawing, int64_t *rows) {
     struct table *table = drawing->table;
     int64_t most = table->settings.max_samples;
     int64_t count = most && !draws_distinct(table) ? 1 : drawing->count;
+    // A client has read this memory, so its CPU has the lines. Take them back all at once, or else
+    // the stores of the ids wait for each in turn.
+    memset(drawing->ids, 0, (size_t)(drawing->count * drawing->length) * sizeof *drawing->ids);
     note_odds(drawing);
     for (int64_t first = 0; first < drawing->count; first += count) {
         choose(drawing, count, rows);

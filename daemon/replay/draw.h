@@ -18,6 +18,10 @@ struct drawing {
     double summed_weight, least_weight;
 };
 
+#define FAIL_EMPTY()                                                                               \
+    FAIL(TENSORD_E_VALUE,                                                                          \
+         "the buffer is empty; add rows first, or make it with min_size to have samples wait")
+
 // Whether the table can give that many. The error says why not.
 tensord_status draw_check(const struct drawing *drawing);
 // Cannot fail after draw_check. `starts` is scratch for `count` numbers.

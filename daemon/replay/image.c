@@ -30,6 +30,7 @@ static tensord_status add_column(struct node **tree, const char *name, tensord_d
     TRY(leaf_new(dtype, 2, (int64_t[]){(*tree)->shape[0], width}, NULL, &leaf));
     struct storage *storage = storage_on_heap(leaf_bytes(leaf));
     if (!storage) return FAIL_NOMEM();
+    array_occupy(storage->data, 0, storage->size, 1); // quicker than a fault for each page
     leaf_place(leaf, storage, storage->data);
     storage_unref(storage);
     *(char **)values = leaf->data;
@@ -88,8 +89,7 @@ static void freeze_rows(struct table *table, const struct columns *columns, stru
             columns->rewards[at * packing->reward_count + part] =
                 table->rewards[cell * packing->reward_count + part];
         list_cell(table, image, 0, cell);
-        table->groups[0].refs[cell]++;
-        pin->cells[pin->count++] = (struct pinned){0, cell};
+        table_pin_row(table, pin, cell);
     }
 }
 

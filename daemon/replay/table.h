@@ -5,6 +5,7 @@
 #pragma once
 
 #include "daemon/list.h"
+#include "daemon/replay/arrays.h"
 #include "daemon/replay/cells.h"
 #include "tensor/packing.h"
 #include "tensor/pyramid.h"
@@ -117,6 +118,10 @@ void table_swap_places(struct table *table, int64_t a, int64_t b);
 
 // Empty, with room for `most` cells; or NULL.
 struct pin *pin_new(int64_t most);
+static inline void table_pin_row(struct table *table, struct pin *pin, cell_id row) {
+    table->groups[0].refs[row]++;
+    pin->cells[pin->count++] = (struct pinned){0, row};
+}
 // Releases the cells: now, or with a token once nobody else has that.
 void table_unpin(struct table *table, struct pin *pin, struct storage *token);
 void table_reap_pins(struct table *table);
