@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -120,6 +120,10 @@ class ShardedReplayBuffer:
     def _shard(self) -> ReplayBuffer:
         return shard_at(self._store, self._address)
 
+    @once
+    def _add(self) -> Callable[..., None]:
+        return self._shard._writer._add
+
     @property
     def local(self) -> ReplayBuffer:
         """This node's shard, a plain buffer with ids of its own."""
@@ -130,7 +134,9 @@ class ShardedReplayBuffer:
 
     def add(self, row: Any, priority: Any = None, timeout: float | None = None) -> None:
         """Adds to this node's shard."""
-        self.local.add(row, priority, timeout)
+        if timeout is None and time.monotonic() < self._next_look:
+            return self._add(row, None, priority)  # two more Python calls would cost a third more
+        return self.local.add(row, priority, timeout)
 
     def extend(self, rows: Any, priority: Any = None, timeout: float | None = None) -> None:
         self.local.extend(rows, priority, timeout)
