@@ -18,22 +18,22 @@ static struct extent extent_of(const struct node *leaf, bool written) {
     return extent;
 }
 
-struct writer {
+struct assigner {
     struct plan *plan;
     struct extent *extents; // of every leaf that is read or written
     size_t extent_count;
 
     bool everything; // there is no index, so a lone value reaches unbatched entries too
-    bool is_number;  // the whole source is one leaf without dimensions
 };
 
-static tensord_status note_extent(struct writer *writer, const struct node *leaf, bool written) {
-    struct extent *extent = arena_take(&writer->plan->arena, 1, sizeof *extent);
+static tensord_status note_extent(struct assigner *assigner, const struct node *leaf,
+                                  bool written) {
+    struct extent *extent = arena_take(&assigner->plan->arena, 1, sizeof *extent);
     if (!extent) return FAIL_NOMEM();
     *extent = extent_of(leaf, written);
-    extent->next = writer->extents;
-    writer->extents = extent;
-    writer->extent_count++;
+    extent->next = assigner->extents;
+    assigner->extents = extent;
+    assigner->extent_count++;
     return TENSORD_OK;
 }
 
@@ -61,8 +61,10 @@ static tensord_status check_number_fits(const struct node *number, tensord_dtype
     if (!is_signed && dtypes[dtype].family != FAMILY_UINT) return TENSORD_OK;
     long double value = 0; // which holds each of these exactly
     switch (number->dtype) {
+    case TENSORD_INT32: value = *(const int32_t *)number->data; break;
     case TENSORD_INT64: value = *(const int64_t *)number->data; break;
     case TENSORD_UINT64: value = *(const uint64_t *)number->data; break;
+    case TENSORD_FLOAT32: value = *(const float *)number->data; break;
     case TENSORD_FLOAT64: value = *(const double *)number->data; break;
     default: return TENSORD_OK;
     }
@@ -71,15 +73,39 @@ static tensord_status check_number_fits(const struct node *number, tensord_dtype
     return FAIL(TENSORD_E_MISMATCH, "%.20Lg does not fit %s", value, dtypes[dtype].name);
 }
 
+// Checks each leaf of `source` that has no dimensions against all that it is written to.
+static tensord_status check_numbers(const struct node *target, const struct node *source,
+                                    bool everything) {
+    if (source->ndim || (is_unbatched(target) && !everything && !is_unbatched(source)))
+        return TENSORD_OK;
+    if (is_leaf(target)) {
+        bool converts = is_leaf(source) && source->dtype != target->dtype && !leaf_memory(source);
+        return converts ? check_number_fits(source, target->dtype) : TENSORD_OK;
+    }
+    if (is_lazy(target)) {
+        for (int at = 0; at < target->count; at++)
+            TRY(check_numbers(target->children[at], source, everything));
+        return TENSORD_OK;
+    }
+    for (int at = 0; at < (is_leaf(source) ? target : source)->count; at++) {
+        const struct node *given = is_leaf(source) ? source : source->children[at];
+        if (given->ndim) continue;
+        int found = is_leaf(source) ? at : keys_match(target->keys, source->keys, at);
+        if (found >= 0)
+            TRY_UNDER(branch_key(target, found),
+                      check_numbers(target->children[found], given, everything));
+    }
+    return TENSORD_OK;
+}
+
 // The first `aligned` dimensions of `source` already match. The others broadcast.
-static tensord_status write_leaf(struct writer *writer, struct node *target, struct picks *picks,
-                                 struct node *source, int aligned) {
+static tensord_status write_leaf(struct assigner *assigner, struct node *target,
+                                 struct picks *picks, struct node *source, int aligned) {
     TRY(check_writable(target, !source->ndim && !picks));
-    if (writer->is_number && !leaf_memory(source)) TRY(check_number_fits(source, target->dtype));
     struct layout to;
     struct layout from;
     struct indexing indexing;
-    if (picks) TRY(picks_layout(picks, target, writer->plan, &to, &indexing));
+    if (picks) TRY(picks_layout(picks, target, assigner->plan, &to, &indexing));
     else layout_of(target, &to);
     indexing.scatters = true;
     // Then there is only row 0. Kernels know a scatter, whose last write must win, by its stride.
@@ -90,25 +116,25 @@ static tensord_status write_leaf(struct writer *writer, struct node *target, str
         return FAIL(TENSORD_E_MISMATCH, "cannot write shape %s into shape %s", NODE_SHAPE(source),
                     SHAPE(to.ndim, to.shape));
     if (!shape_numel(to.ndim, to.shape) ||
-        writer->plan->skipped_devices & DEVICE_BIT(target->device))
+        assigner->plan->skipped_devices & DEVICE_BIT(target->device))
         return TENSORD_OK;
     AUTO_NODE struct node *reached = NULL;
-    TRY(plan_reach(writer->plan, source, target->device, &reached));
-    TRY(note_extent(writer, target, true));
+    TRY(plan_reach(assigner->plan, source, target->device, &reached));
+    TRY(note_extent(assigner, target, true));
     if (reached == source) {
-        TRY(note_extent(writer, source, false));
+        TRY(note_extent(assigner, source, false));
     } else {
         layout_of(reached, &from);
         layout_broadcast(&from, aligned, to.ndim, to.shape);
     }
-    return plan_copy(writer->plan, &to, &from, picks ? &indexing : NULL);
+    return plan_copy(assigner->plan, &to, &from, picks ? &indexing : NULL);
 }
 
-static tensord_status write_tree(struct writer *writer, struct node *target, struct picks *picks,
-                                 struct node *source, int aligned);
+static tensord_status write_tree(struct assigner *assigner, struct node *target,
+                                 struct picks *picks, struct node *source, int aligned);
 
 // One picked row at a time, for when the picks run across the members of a lazy stack.
-static tensord_status write_rows(struct writer *writer, struct node *target,
+static tensord_status write_rows(struct assigner *assigner, struct node *target,
                                  const struct picks *picks, struct node *source, int aligned) {
     int ndim = picks->shape.ndim;
     if (!shape_numel(ndim, picks->shape.sizes)) { // the keys and shapes must agree all the same
@@ -116,21 +142,21 @@ static tensord_status write_rows(struct writer *writer, struct node *target,
         AUTO_NODE struct node *none = NULL;
         TRY(picks_shape(picks, target, &shape));
         TRY(tree_emptied(target, target->ndim, &shape, &none));
-        return write_tree(writer, none, NULL, source, aligned);
+        return write_tree(assigner, none, NULL, source, aligned);
     }
     for (int64_t at = 0; at < shape_numel(ndim, picks->shape.sizes); at++) {
         AUTO_NODE struct node *row = NULL;
         AUTO_NODE struct node *part = NULL;
         TRY(tree_select_flat(target, picks->dim, picks->span, picks->rows[at], &row));
         TRY(tree_select_flat(source, picks->dim, aligned ? ndim : 0, at, &part));
-        TRY(write_tree(writer, row, NULL, part, aligned ? aligned - ndim : 0));
+        TRY(write_tree(assigner, row, NULL, part, aligned ? aligned - ndim : 0));
     }
     return TENSORD_OK;
 }
 
 // Cuts both sides along the stack dimension of whichever is lazy.
-static tensord_status write_members(struct writer *writer, struct node *target, struct picks *picks,
-                                    struct node *source, int aligned) {
+static tensord_status write_members(struct assigner *assigner, struct node *target,
+                                    struct picks *picks, struct node *source, int aligned) {
     if (is_leaf(source) && source->ndim)
         return FAIL(TENSORD_E_MISMATCH, "a lazy stack takes a TensorDict or a single number");
     int target_dim = is_lazy(target) ? target->stack_dim : source->stack_dim;
@@ -140,7 +166,7 @@ static tensord_status write_members(struct writer *writer, struct node *target, 
         int shift = picks->shape.ndim - picks->span;
         bool behind = target_dim >= picks->dim;
         if (behind && target_dim < picks->dim + (is_lazy(target) ? picks->span : picks->shape.ndim))
-            return write_rows(writer, target, picks, source, aligned);
+            return write_rows(assigner, target, picks, source, aligned);
         if (behind && is_lazy(target)) source_dim += shift;
         else if (behind) target_dim -= shift;
         inner = *picks;
@@ -154,7 +180,7 @@ static tensord_status write_members(struct writer *writer, struct node *target, 
         AUTO_NODE struct node *part = NULL;
         TRY(tree_select(target, target_dim, at, &member));
         TRY(tree_select_flat(source, source_dim, !is_leaf(source), at, &part));
-        TRY(write_tree(writer, member, picks ? &inner : NULL, part, aligned ? aligned - 1 : 0));
+        TRY(write_tree(assigner, member, picks ? &inner : NULL, part, aligned ? aligned - 1 : 0));
     }
     return TENSORD_OK;
 }
@@ -170,35 +196,35 @@ static tensord_status align_nested(const struct node *target, const struct picks
     return TENSORD_OK;
 }
 
-static tensord_status write_entry(struct writer *writer, struct node *target, struct picks *picks,
-                                  struct node *source, int aligned) {
+static tensord_status write_entry(struct assigner *assigner, struct node *target,
+                                  struct picks *picks, struct node *source, int aligned) {
     if (is_leaf(target) != is_leaf(source) || is_unbatched(target) != is_unbatched(source))
         return FAIL(TENSORD_E_MISMATCH, "the two sides hold different kinds of entry");
-    if (is_unbatched(target)) return write_leaf(writer, target, NULL, source, 0);
-    return write_tree(writer, target, picks, source, aligned);
+    if (is_unbatched(target)) return write_leaf(assigner, target, NULL, source, 0);
+    return write_tree(assigner, target, picks, source, aligned);
 }
 
-static tensord_status write_tree(struct writer *writer, struct node *target, struct picks *picks,
-                                 struct node *source, int aligned) {
+static tensord_status write_tree(struct assigner *assigner, struct node *target,
+                                 struct picks *picks, struct node *source, int aligned) {
     if (is_unbatched(target))
-        return writer->everything ? write_leaf(writer, target, NULL, source, 0) : TENSORD_OK;
-    if (is_leaf(target)) return write_leaf(writer, target, picks, source, aligned);
+        return assigner->everything ? write_leaf(assigner, target, NULL, source, 0) : TENSORD_OK;
+    if (is_leaf(target)) return write_leaf(assigner, target, picks, source, aligned);
     if (is_lazy(target) || is_lazy(source)) {
         AUTO_NODE struct node *fitted = node_ref(source);
         if (!is_leaf(source)) TRY(align_nested(target, picks, &fitted, &aligned));
-        return write_members(writer, target, picks, fitted, aligned);
+        return write_members(assigner, target, picks, fitted, aligned);
     }
     if (is_leaf(source)) {
         for (int at = 0; at < target->count; at++)
             TRY_UNDER(branch_key(target, at),
-                      write_tree(writer, target->children[at], picks, source, 0));
+                      write_tree(assigner, target->children[at], picks, source, 0));
         return TENSORD_OK;
     }
     for (int at = 0; at < source->count; at++) {
         const char *key[] = {branch_key(source, at), NULL};
         int found = keys_match(target->keys, source->keys, at);
         if (found < 0) return FAIL_NO_KEY(key);
-        TRY_UNDER(*key, write_entry(writer, target->children[found], picks, source->children[at],
+        TRY_UNDER(*key, write_entry(assigner, target->children[found], picks, source->children[at],
                                     aligned));
     }
     return TENSORD_OK;
@@ -281,13 +307,14 @@ static int by_start(const void *a, const void *b) {
 }
 
 // Jobs that may write the same bytes must run in order. Reading written bytes is an overlap.
-static tensord_status find_hazards(const struct writer *writer, bool *overlaps) {
-    struct plan *plan = writer->plan;
-    size_t count = writer->extent_count;
+static tensord_status find_hazards(const struct assigner *assigner, bool *overlaps) {
+    struct plan *plan = assigner->plan;
+    size_t count = assigner->extent_count;
     struct extent *extents = arena_take(&plan->arena, count, sizeof *extents);
     if (!extents) return FAIL_NOMEM();
     struct extent *next = extents;
-    for (const struct extent *noted = writer->extents; noted; noted = noted->next) *next++ = *noted;
+    for (const struct extent *noted = assigner->extents; noted; noted = noted->next)
+        *next++ = *noted;
     qsort(extents, count, sizeof *extents, by_start);
     uintptr_t reach[2] = {0}; // of the reads so far, and of the writes
     for (const struct extent *extent = extents; extent < next; extent++) {
@@ -310,10 +337,10 @@ tensord_status assign_plan(struct node *target, const struct index *index, struc
     int aligned = 0;
     TRY(conform(&selection, &value, &aligned));
     struct picks *picks = selection.picks.rows ? &selection.picks : NULL;
-    struct writer writer = {plan, .everything = !index->count,
-                            .is_number = is_leaf(source) && !source->ndim};
-    TRY(write_tree(&writer, selection.view, picks, value, aligned));
-    return find_hazards(&writer, overlaps);
+    struct assigner assigner = {plan, .everything = !index->count};
+    TRY(write_tree(&assigner, selection.view, picks, value, aligned));
+    TRY(check_numbers(selection.view, source, assigner.everything));
+    return find_hazards(&assigner, overlaps);
 }
 
 // Some members of a lazy stack may have the key already, and keep theirs.

@@ -144,6 +144,15 @@ def test_a_number_must_fit_an_integer_leaf(make, dtype, fitting, too_far):
             td[0] = number
         with pytest.raises(RuntimeError, match=r"does not fit"):
             td.fill_("a", number)
+        for index in (0, slice(None), [1, 0]):
+            with pytest.raises(RuntimeError, match=r'"a".*does not fit'):
+                td[index] = {"real": 1, "a": number}
+        with pytest.raises(RuntimeError, match=r'"a".*does not fit'):
+            td[0].set_("a", number)
+        with pytest.raises(RuntimeError, match=r'"a".*does not fit'):
+            tensord.lazy_stack([td, td])[:, 0] = {"a": number}
     assert not td["real"].any()
     for number in fitting:
         assert td.fill_("a", number)["a"].tolist() == [int(number)] * 2
+        td.zero_()[1] = {"a": number}
+        assert td["a"].tolist() == [0, int(number)]
