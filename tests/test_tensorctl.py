@@ -490,6 +490,7 @@ def test_only_load_starts_the_users_own_daemon(store, ctl, folder, tmp_path):
     store.save(store.tensordict(ROWS), path)
     for command in "ls", "show x", "top", "stats", "save x y", "rm x", "stop":
         assert "no daemon is running" in ctl(*command.split(), socket=None, status=3)
+    assert "launch(), pass --socket" in ctl("ls", socket=None, status=3)
     ctl("load", "data", tmp_path / "absent.npz", socket=None, status=1)
     ctl("load", "data", path, socket=os.path.join(folder, "absent"), status=3)
     assert list(Path(folder).glob("tensord-*/*")) == []

@@ -243,7 +243,8 @@ def test_spawned_workers_give_the_same(store, folder):
         try:
             run(transform=lambda batch: batch, **spawned)
         except Exception as error:
-            print("pickle" in str(error), run(transform=noisy, **spawned) == run(transform=noisy))
+            print("top of a module" in error.__notes__[0], end=" ")
+        print(run(transform=noisy, **spawned) == run(transform=noisy))
     """
     store.put("data", {"x": np.arange(ROWS)}, [ROWS])
     assert output_of(code, store.socket, cwd=folder, env=importable()) == "True True"

@@ -94,6 +94,17 @@ def _context(choice: Any) -> Any:
     return choice
 
 
+def _start(process: Any) -> None:
+    try:
+        process.start()
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        error.add_note(
+            "workers that are not forked need a transform or dataset that pickles: define it at "
+            'the top of a module, or pass multiprocessing_context="fork"'
+        )
+        raise
+
+
 class Workers:
     """They end when this is dropped, or when its process dies."""
 
@@ -112,7 +123,7 @@ class Workers:
             process = _context(context).Process(
                 target=_serve, args=(work, self._orders, self._results), daemon=True
             )
-            process.start()
+            _start(process)
             self._processes.append(process)
 
     def order(self, serial: int, *numbers: Any) -> None:
