@@ -41,6 +41,8 @@ from workloads import SCHEMAS, Workload
 SUITES = {"core": core, "model": model, "loading": loading, "replay": replay, "files": files}
 # TorchRL needs an older tensordict, so both have a folder of their own in the environment.
 TORCHRL = str(Path(sys.prefix, "torchrl"))
+# Importing these anew would cost each workload's process seconds.
+PRELOADED = ["torch", "torch._dynamo", "matplotlib.figure"]
 
 
 @dataclass
@@ -78,10 +80,10 @@ def idle_cost() -> None:
     print(f"launch(): {duration(statistics.median(launches))} (target 50 ms).")
 
 
-def is_picked(suite: str, row: Row, words: list[str]) -> bool:
+def is_picked(dataset: str, row: Row, words: list[str]) -> bool:
     if "chart" in words:
         return any((bar.name, bar.peer) == (row.name, row.peer) for bar in chart.BARS)
-    return all(word in f"{suite} {row.name} {row.peer}" for word in words)
+    return all(word in f"{dataset} {row.name} {row.peer}" for word in words)
 
 
 def run_rows(suite: str, dataset: str, words: list[str], *peer: Any) -> Results:
@@ -89,7 +91,7 @@ def run_rows(suite: str, dataset: str, words: list[str], *peer: Any) -> Results:
     with tensord.launch() as store:
         stores = {"numpy": store, "torch": tensord.connect(store.socket, "torch")}
         for row in SUITES[suite].rows(Workload(dataset, stores), *peer):
-            if is_picked(suite, row, words):
+            if is_picked(dataset, row, words):
                 results.ratios[row.name, row.peer] = ratio = measure(row, store.pid)
                 results.missed += ratio < (row.target or 0)
     return results
@@ -98,7 +100,9 @@ def run_rows(suite: str, dataset: str, words: list[str], *peer: Any) -> Results:
 def apart(call: Callable[..., Any], *arguments: Any, path: Sequence[str] = ()) -> Any:
     """In a new process, since what numpy's results cost depends on the heap's history."""
     sys.path[:0] = path  # which the child takes over
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(PRELOADED)
+    with ProcessPoolExecutor(1, context) as pool:
         result = pool.submit(call, *arguments).result()
     del sys.path[: len(path)]
     return result
@@ -123,9 +127,9 @@ def run_suite(suite: str, words: list[str]) -> Results:
         else:
             results.add(apart(*job))
     print(flush=True)
-    if suite == "replay" and all(word in "replay atari bytes" for word in words):
+    if suite == "replay" and all(word in "atari bytes" for word in words):
         results.missed += not replay.measure_bytes()
-    if suite == "loading" and all(word in "loading eight readers" for word in words):
+    if suite == "loading" and all(word in "eight readers" for word in words):
         results.missed += not readers.measure()
     return results
 
