@@ -1,6 +1,7 @@
 #include "daemon/names.h"
 
 #include "daemon/rehearsal.h"
+#include "proto/key.h"
 #include "tensor/patch.h"
 
 // A get or a claim.
@@ -222,7 +223,7 @@ tensord_status serve_commit(struct request *request) {
     if (!skip_nil(arguments)) TRY(read_source(request, arguments, record->tree, &source));
     CLEANUP(arena_free) struct arena arena = {0};
     tensord_key key = NULL;
-    if (arguments->left) TRY(read_nested_key(arguments, &arena, &key));
+    if (arguments->left) TRY(read_key(arguments, &arena, &key));
     TRY(arguments_end(request));
     if (source) TRY(check_stored(source));
     if (record->service) return FAIL(TENSORD_E_TYPE, "a record must keep its kind");

@@ -16,31 +16,6 @@ void read_gpu(struct reader *reader, struct gpu_uuid *uuid) {
     else reader->failed = true;
 }
 
-void write_nested_key(struct writer *writer, tensord_key key) {
-    size_t depth = 0;
-    while (key && key[depth]) depth++;
-    write_list(writer, depth);
-    for (size_t at = 0; at < depth; at++) write_string(writer, key[at]);
-}
-
-tensord_status read_nested_key(struct reader *reader, struct arena *arena, tensord_key *key) {
-    struct reader parts = read_list(reader);
-    TRY(weight_check((struct weight){.depth = (int)parts.left}));
-    const char **next = arena_take(arena, parts.left + 1, sizeof *next);
-    if (!next) return FAIL_NOMEM();
-    *key = next;
-    while (parts.left) {
-        struct slice part = read_string(&parts);
-        TRY(name_check(part.bytes, part.length));
-        char *text = arena_take(arena, part.length + 1, 1);
-        if (!text) return FAIL_NOMEM();
-        *(char *)mempcpy(text, part.bytes, part.length) = '\0';
-        *next++ = text;
-    }
-    *next = NULL;
-    return read_check(&parts, "key");
-}
-
 static void write_leaf(struct writer *writer, const struct node *leaf, struct block_names *names) {
     bool names_gpu = leaf->device && !node_numel(leaf); // any other is where its block is
     write_list(writer, names_gpu ? 7 : 6);
@@ -212,6 +187,70 @@ tensord_status read_tree(struct reader *reader, struct block_names *names,
     AUTO_NODE struct node *root = NULL;
     TRY(read_node(&nodes, names, similar, 0, &root));
     TRY(read_end(&nodes, "tree"));
+    *tree = node_take(&root);
+    return TENSORD_OK;
+}
+
+bool is_shifted(const struct node *tree, const struct node *model) {
+    if (tree->kind != model->kind || !has_shape(tree, model->ndim, model->shape) ||
+        node_devices(tree) != node_devices(model))
+        return false;
+    if (is_leaf(tree))
+        return tree->storage == model->storage && (tree->storage || !node_numel(tree)) &&
+               tree->dtype == model->dtype && tree->flags == model->flags &&
+               shape_equal(tree->ndim, leaf_strides(tree), leaf_strides(model));
+    if (tree->keys != model->keys || tree->stack_dim != model->stack_dim) return false;
+    for (int at = 0; at < tree->count; at++)
+        if (!is_shifted(tree->children[at], model->children[at])) return false;
+    return true;
+}
+
+static void write_shifts(struct writer *writer, const struct node *node) {
+    if (is_leaf(node)) {
+        write_int(writer, node->storage ? node->data - node->storage->data : 0);
+        return;
+    }
+    write_uint(writer, node->identity);
+    for (int at = 0; at < node->count; at++) write_shifts(writer, node->children[at]);
+}
+
+void write_shifted(struct writer *writer, const struct node *tree) {
+    write_list(writer, (size_t)node_weight(tree).entries);
+    write_shifts(writer, tree);
+}
+
+bool next_is_shifted(struct reader reader) {
+    struct reader numbers = read_list(&reader);
+    return next_is(&numbers, MSGPACK_OBJECT_POSITIVE_INTEGER);
+}
+
+static tensord_status read_shifts(struct reader *numbers, const struct node *model,
+                                  struct node **result) {
+    AUTO_NODE struct node *node = NULL;
+    if (is_leaf(model)) {
+        int64_t offset = read_int(numbers);
+        TRY(leaf_new(model->dtype, model->ndim, model->shape, leaf_strides(model), &node));
+        node->flags = model->flags;
+        node->device = model->device;
+        if (model->storage) TRY(place_leaf(node, model->storage, offset));
+    } else {
+        TRY(branch_like(model, &node));
+        node->identity = read_uint(numbers);
+        for (int at = 0; at < model->count; at++) {
+            struct node *child = NULL;
+            TRY_UNDER(branch_key(model, at), read_shifts(numbers, model->children[at], &child));
+            TRY(branch_add(node, child));
+        }
+    }
+    *result = node_take(&node);
+    return TENSORD_OK;
+}
+
+tensord_status read_shifted(struct reader *reader, const struct node *model, struct node **tree) {
+    struct reader numbers = read_list(reader);
+    AUTO_NODE struct node *root = NULL;
+    TRY(read_shifts(&numbers, model, &root));
+    TRY(read_end(&numbers, "shifted tree"));
     *tree = node_take(&root);
     return TENSORD_OK;
 }

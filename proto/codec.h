@@ -17,14 +17,17 @@ struct block_names {
 void write_gpu(struct writer *writer, int device);
 void read_gpu(struct reader *reader, struct gpu_uuid *uuid);
 
-// NULL is written as a key of no parts.
-void write_nested_key(struct writer *writer, tensord_key key);
-tensord_status read_nested_key(struct reader *reader, struct arena *arena, tensord_key *key);
-
 void write_tree(struct writer *writer, struct node *tree, struct block_names *names);
 // `similar` may be NULL. Where its keys are the same, the new tree shares their table.
 tensord_status read_tree(struct reader *reader, struct block_names *names,
                          const struct node *similar, struct node **tree);
+
+// A shifted tree differs from its model only in where its leaves start, as views of one size do. It
+// travels as a number for each node. The model's leaves must be in blocks.
+bool is_shifted(const struct node *tree, const struct node *model);
+void write_shifted(struct writer *writer, const struct node *tree);
+bool next_is_shifted(struct reader reader);
+tensord_status read_shifted(struct reader *reader, const struct node *model, struct node **tree);
 
 void write_index(struct writer *writer, const struct index *index, struct block_names *names);
 void write_step(struct writer *writer, const struct step *step, struct block_names *names);

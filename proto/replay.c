@@ -1,5 +1,7 @@
 #include "proto/replay.h"
 
+#include "proto/key.h"
+
 enum { RING_BYTES = 128 << 10, ROOMY_ENTRIES = 16, ROOMY_BYTES = 2 << 20, FEWEST_ENTRIES = 2 };
 
 void write_settings(struct writer *writer, const tensord_replay_settings *settings) {
@@ -51,8 +53,8 @@ void write_rules(struct writer *writer, const tensord_key_rule *rules, size_t co
         const tensord_key_rule *rule = &rules[at];
         write_list(writer, 4);
         write_uint(writer, rule->kind);
-        write_nested_key(writer, rule->key);
-        write_nested_key(writer, rule->base);
+        write_key(writer, rule->key);
+        write_key(writer, rule->base);
         write_int(writer, rule->frames);
     }
 }

@@ -81,25 +81,51 @@ static void push(struct keys *keys, const char *key, uint32_t length, uint32_t h
     index_entry(keys, &keys->entries[keys->count++]);
 }
 
-// A copy, without the key at `skipped`, that has room for one more key of `length` bytes.
-static struct keys *rebuilt(const struct keys *old, int skipped, size_t length) {
+static size_t slot_bytes(int capacity) { return 2 * (size_t)capacity * sizeof(uint32_t); }
+
+// Its slots are not set.
+static struct keys *table_new(int capacity, size_t text) {
+    struct keys *keys =
+        malloc(sizeof *keys + (size_t)capacity * sizeof *keys->room + slot_bytes(capacity) + text);
+    if (!keys) return NULL;
+    *keys = (struct keys){.refs = 1, .capacity = capacity, .text_capacity = (uint32_t)text};
+    keys->entries = keys->room;
+    keys->slots = (uint32_t *)(keys->room + capacity);
+    keys->text = (char *)keys->slots + slot_bytes(capacity);
+    return keys;
+}
+
+// A compact copy that has room for one more key of `length` bytes.
+static struct keys *rebuilt(const struct keys *old, size_t length) {
     int count = keys_count(old);
     int capacity = LEAST_CAPACITY;
     // With slack, so that removing and appending by turns does not rebuild it each time.
     while (capacity <= count + count / 4) capacity *= 2;
     size_t text = 2 * length + 96;
     for (int at = 0; at < count; at++) text += 2 * ((size_t)old->entries[at].length + 1);
-    size_t slots = 2 * (size_t)capacity * sizeof(uint32_t);
-    struct keys *keys =
-        malloc(sizeof *keys + (size_t)capacity * sizeof *keys->entries + slots + text);
+    struct keys *keys = table_new(capacity, text);
     if (!keys) return NULL;
-    *keys = (struct keys){.refs = 1, .capacity = capacity, .text_capacity = (uint32_t)text};
-    keys->entries = keys->room;
-    keys->slots = memset(keys->room + capacity, 0, slots);
-    keys->text = (char *)keys->slots + slots;
+    memset(keys->slots, 0, slot_bytes(capacity));
     for (int at = 0; at < count; at++)
-        if (at != skipped)
-            push(keys, keys_at(old, at), old->entries[at].length, old->entries[at].hash);
+        push(keys, keys_at(old, at), old->entries[at].length, old->entries[at].hash);
+    return keys;
+}
+
+static bool has_room(const struct keys *keys, size_t length) {
+    return keys && keys->entries + keys->count < keys->room + keys->capacity &&
+           keys->text_capacity - keys->text_used > length;
+}
+
+// Far quicker than rebuilding it.
+static struct keys *copied(const struct keys *old) {
+    struct keys *keys = table_new(old->capacity, old->text_capacity);
+    if (!keys) return NULL;
+    keys->count = old->count;
+    keys->text_used = old->text_used;
+    keys->entries += old->entries - old->room;
+    memcpy(keys->entries, old->entries, (size_t)old->count * sizeof *keys->entries);
+    memcpy(keys->slots, old->slots, slot_bytes(old->capacity));
+    memcpy(keys->text, old->text, old->text_used);
     return keys;
 }
 
@@ -107,9 +133,8 @@ tensord_status keys_append(struct keys **keys, const char *key, size_t length) {
     TRY(name_check(key, length));
     struct keys *old = *keys;
     struct keys *table = old;
-    if (!old || old->refs > 1 || old->entries + old->count == old->room + old->capacity ||
-        old->text_capacity - old->text_used <= length)
-        table = rebuilt(old, -1, length);
+    if (!has_room(old, length)) table = rebuilt(old, length);
+    else if (old->refs > 1) table = copied(old);
     if (!table) return FAIL_NOMEM();
     push(table, key, (uint32_t)length, (uint32_t)XXH3_64bits(key, length));
     if (table != old) keys_unref(old); // only now, since `key` may point into it
@@ -120,10 +145,9 @@ tensord_status keys_append(struct keys **keys, const char *key, size_t length) {
 tensord_status keys_remove(struct keys **keys, int position) {
     struct keys *table = *keys;
     if (table->refs > 1) {
-        if (!(table = rebuilt(*keys, position, 0))) return FAIL_NOMEM();
+        if (!(table = copied(*keys))) return FAIL_NOMEM();
         keys_unref(*keys);
         *keys = table;
-        return TENSORD_OK;
     }
     // The key's text stays until the table is next rebuilt.
     unindex_entry(table, &table->entries[position]);

@@ -25,7 +25,10 @@ static void free_children(struct node *branch) {
 }
 
 void node_unref(struct node *node) {
-    if (atomic_fetch_sub_explicit(&node->refs, 1, memory_order_acq_rel) > 1) return;
+    // Nobody can add to the last reference, so that one needs no locked instruction.
+    if (atomic_load_explicit(&node->refs, memory_order_acquire) > 1 &&
+        atomic_fetch_sub_explicit(&node->refs, 1, memory_order_acq_rel) > 1)
+        return;
     if (is_leaf(node)) {
         storage_unref(node->storage);
     } else {

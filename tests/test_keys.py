@@ -243,3 +243,23 @@ def test_a_loop_runs_over_the_first_batch_dimension(td):
     assert [row["n", "b"] for row in td] == [0, 1, 2]
     with pytest.raises(TypeError):
         iter(td[0])
+
+
+@pytest.mark.parametrize(
+    "views",
+    [
+        lambda td: [td[4:6], td[:2], td[1:3]],
+        lambda td: [td[:2], td[:4:2], td[3::2]],
+        lambda td: [td[:2], td[2:4].clone(), td[4:]],
+        lambda td: [td[:2], td[2:4].set("x", td["n", "y"][:2]), td[4:].set("x", td["bits"][:2])],
+        lambda td: [td[:2], td[2:4].rename_key_("x", "z").rename_key_("z", "x")],
+        lambda td: tensord.lazy_stack([td, td.clone()], 1).split(2),
+    ],
+)
+def test_views_that_are_alike_or_nearly_so_are_joined(store, views):
+    x = np.arange(12, dtype=np.float32).reshape(6, 2)
+    data = {"x": x, "bits": x.astype(np.int32), "n": {"y": -x, "none": x[:, :0], "m": {}}}
+    parts = views(store.tensordict(data, [6]))
+    stacked = tensord.stack(parts)
+    for key in parts[0].keys(True, True):
+        assert stacked[key].tolist() == [part[key].tolist() for part in parts]

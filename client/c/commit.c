@@ -1,6 +1,7 @@
 // Takes an edit of a value through to its root and, if that is attached, to the daemon's record.
 #include "client/c/blocks.h"
 #include "client/c/value.h"
+#include "proto/key.h"
 #include "tensor/patch.h"
 
 // What an attached root has yet to commit: a new tree, or else a patch.
@@ -145,7 +146,7 @@ static tensord_status commit_patch(tensord_value *value, const struct pending *p
     tensord_value *root = pending->root;
     AUTO_CALL struct call *call = NULL;
     TRY(commit_begin(pending, pending->patch.entry, 4, &call));
-    write_nested_key(&call->writer, pending->key);
+    write_key(&call->writer, pending->key);
     size_t length = buffer_length(&call->frame);
     if (length > pending->room) return STATUS_DEFER;
     TRY(call_run(&call));

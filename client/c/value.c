@@ -267,6 +267,15 @@ void write_source(struct call *call, const struct snapshot *snapshot) {
     else write_tree(&call->writer, snapshot->node, &call->blocks);
 }
 
+void write_sources(struct call *call, const struct snapshot *sources, size_t count) {
+    write_list(&call->writer, count);
+    for (const struct snapshot *source = sources; source < sources + count; source++) {
+        if (source > sources && !source->kept && is_shifted(source->node, sources->node))
+            write_shifted(&call->writer, source->node);
+        else write_source(call, source);
+    }
+}
+
 tensord_status snapshot_keep(tensord_store *store, struct snapshot *snapshot) {
     AUTO_CALL struct call *call = NULL;
     TRY(call_new(store, OP_KEEP, 1, &call));

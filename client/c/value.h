@@ -130,6 +130,8 @@ bool value_is_current(tensord_value *value, uint64_t stamp);
 tensord_status snapshot_keep(tensord_store *store, struct snapshot *snapshot);
 tensord_status value_keep(tensord_value *value, struct snapshot *snapshot);
 void write_source(struct call *call, const struct snapshot *snapshot);
+// The sources of a `derive`, which may refer to the first.
+void write_sources(struct call *call, const struct snapshot *sources, size_t count);
 
 // A new reference to the attached value that this one is, or lies in; or NULL.
 tensord_value *value_attached_root(tensord_value *value);

@@ -170,10 +170,8 @@ static PyObject *close_gap(Handle *self, int position) {
     return object;
 }
 
-// Only a top-level key of a plain dict has a known effect.
-static bool is_simple(const Handle *self, tensord_key key) {
-    return !key[1] && tensord_kind_of(self->value) == TENSORD_DICT;
-}
+// An edit of a lazy stack may change any position. In a plain dict, a nested key changes none.
+static bool is_dict(const Handle *self) { return tensord_kind_of(self->value) == TENSORD_DICT; }
 
 static bool is_stored_as(const Handle *self, int position, const tensord_array *given) {
     CLEANUP(tensord_array_release) tensord_array stored = {0};
@@ -182,12 +180,11 @@ static bool is_stored_as(const Handle *self, int position, const tensord_array *
 }
 
 bool set_array(Handle *self, tensord_key key, PyObject *object, const tensord_array *array) {
-    if (!is_simple(self, key))
-        return handle_edited(self, tensord_set_array(self->value, key, array));
+    if (!is_dict(self)) return handle_edited(self, tensord_set_array(self->value, key, array));
     bool is_plain = is_plain_array(object, self->home.framework);
     if (!sync_entries(self)) return false;
     CLEANUP(aside_free) struct aside aside = put_aside(self);
-    if (!bring_back(self, &aside, tensord_set_array(self->value, key, array)))
+    if (!bring_back(self, &aside, tensord_set_array(self->value, key, array)) || key[1])
         return !PyErr_Occurred();
     int position = position_of(self, *key);
     if (!make_room(self, self->entries.count)) return false;
@@ -199,18 +196,19 @@ bool set_array(Handle *self, tensord_key key, PyObject *object, const tensord_ar
 }
 
 bool remove_entry(Handle *self, tensord_key key) {
-    if (!is_simple(self, key)) return handle_edited(self, tensord_remove(self->value, key));
+    if (!is_dict(self)) return handle_edited(self, tensord_remove(self->value, key));
     if (!sync_entries(self)) return false;
     int position = position_of(self, *key);
     CLEANUP(aside_free) struct aside aside = put_aside(self);
-    if (!bring_back(self, &aside, tensord_remove(self->value, key))) return !PyErr_Occurred();
+    if (!bring_back(self, &aside, tensord_remove(self->value, key)) || key[1])
+        return !PyErr_Occurred();
     Py_XDECREF(close_gap(self, position));
     return true;
 }
 
 bool rename_entry(Handle *self, tensord_key from, tensord_key to, bool safe) {
     if (!sync_entries(self)) return false;
-    if (!is_simple(self, from) || to[1] || position_of(self, *to) >= 0)
+    if (!is_dict(self) || from[1] || to[1] || position_of(self, *to) >= 0)
         return handle_edited(self, tensord_rename(self->value, from, to, safe));
     int position = position_of(self, *from);
     if (!make_room(self, self->entries.count)) return false;
