@@ -16,7 +16,8 @@ static void fill(struct column *c, int64_t rows) {
     c->buffer = allocate(words * 8);
 }
 
-static void measure_workload(struct workload *w) {
+// With `cells`, a list that ends in NULL, it measures those for the sweep.
+static void measure_workload(struct workload *w, char **cells) {
     check(tensord_new(1, &w->rows, &w->local));
     for (struct column *c = w->columns; c < w->columns + w->leaves; c++) {
         fill(c, w->rows);
@@ -27,9 +28,13 @@ static void measure_workload(struct workload *w) {
     struct input in = {.starts = allocate((size_t)w->rows * sizeof(int64_t)),
                        .mask = allocate((size_t)w->rows)};
 
-    measure_operations(w, &in);
-    measure_streams(w, &in);
-    measure_replay(w, &in);
+    if (cells) {
+        for (; *cells; cells++) measure_cell(w, &in, *cells);
+    } else {
+        measure_operations(w, &in);
+        measure_streams(w, &in);
+        measure_replay(w, &in);
+    }
 
     for (int i = 0; i < PARTS; i++) tensord_free(in.parts[i]);
     free(in.starts);
@@ -42,7 +47,7 @@ static void measure_workload(struct workload *w) {
     }
 }
 
-int main(int argc, char **argv) {
+static void print_table(tensord_store *store) {
     static struct workload workloads[] = {
         {"control",
          1000000,
@@ -58,15 +63,45 @@ int main(int argc, char **argv) {
          2,
          {{"image", TENSORD_UINT8, 4, {0, 3, 224, 224}}, {"label", TENSORD_INT64, 1}}},
     };
-    if (argc != 2) fail("usage: bench_c SOCKET");
-    tensord_store *store = NULL;
-    check(tensord_connect(&(tensord_options){.socket = argv[1]}, &store));
     puts("| From C | Workload | tensord | memcpy into a reused buffer | memcpy / tensord |\n"
          "|---|---|---|---|---|");
     for (size_t i = 0; i < COUNT(workloads); i++) {
-        workloads[i].store = store;
-        measure_workload(&workloads[i]);
+        struct workload *w = &workloads[i];
+        w->batch = GATHER_ROWS;
+        w->parts = PARTS;
+        w->part_rows = PART_ROWS;
+        w->density = 0.1;
+        w->store = store;
+        measure_workload(w, NULL);
     }
+}
+
+static void sweep(tensord_store *store, char **arguments) {
+    static struct workload w;
+    w.rows = strtoll(*arguments++, NULL, 10);
+    w.leaves = strtoull(*arguments++, NULL, 10);
+    int64_t width = strtoll(*arguments++, NULL, 10);
+    w.batch = strtoll(*arguments++, NULL, 10);
+    w.density = strtod(*arguments++, NULL);
+    if (w.leaves > MAX_LEAVES || width < 1 || w.batch < 1 || w.batch > w.rows)
+        fail("a size is out of range");
+    w.parts = w.batch < PARTS ? w.batch : PARTS;
+    w.part_rows = (w.batch + PARTS - 1) / PARTS;
+    w.store = store;
+    for (size_t i = 0; i < w.leaves; i++) {
+        w.columns[i] = (struct column){"", TENSORD_UINT8, 2, {0, width}};
+        snprintf(w.columns[i].key, sizeof w.columns[i].key, "leaf%d", (int)i);
+    }
+    measure_workload(&w, arguments);
+}
+
+int main(int argc, char **argv) {
+    if (argc != 2 && argc < 8)
+        fail("usage: bench_c SOCKET [ROWS LEAVES WIDTH BATCH DENSITY OPERATION...]");
+    tensord_store *store = NULL;
+    check(tensord_connect(&(tensord_options){.socket = argv[1]}, &store));
+    if (argc == 2) print_table(store);
+    else sweep(store, argv + 2);
     tensord_close(store);
     return EXIT_SUCCESS;
 }

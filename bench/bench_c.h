@@ -3,11 +3,11 @@
 
 #include <tensord.h>
 
-enum { MAX_LEAVES = 6, GATHER_ROWS = 256, PARTS = 16, PART_ROWS = 32 };
+enum { MAX_LEAVES = 1000, GATHER_ROWS = 256, PARTS = 16, PART_ROWS = 32 };
 #define COUNT(array) (sizeof(array) / sizeof *(array))
 
 struct column {
-    const char *key;
+    char key[16];
     tensord_dtype dtype;
     int ndim;
     int64_t shape[4]; // the rows are filled in
@@ -20,6 +20,8 @@ struct workload {
     int64_t rows;
     size_t leaves;
     struct column columns[MAX_LEAVES];
+    int64_t batch, parts, part_rows; // of a gather, and of a stack
+    double density;                  // of a mask
     tensord_store *store;
     tensord_value *local, *stored;
 };
@@ -58,6 +60,7 @@ void draw_runs(const struct workload *w, struct input *in, int64_t count, int64_
 void copy_runs(const struct workload *w, const struct input *in);
 // Obtains every leaf, checks them if `expected` is given, and releases the result.
 void use(const struct workload *w, const struct input *expected, struct output *out);
+double median(double *times, size_t count);
 void print_row(const char *name, const struct workload *w, double *ours, double *plain,
                size_t rounds);
 struct input batch_at(const struct epochs *e, int64_t step);
@@ -69,3 +72,5 @@ void measure_epochs(const char *name, const struct epochs *e,
 void measure_operations(const struct workload *w, struct input *in);
 void measure_streams(const struct workload *w, struct input *in);
 void measure_replay(const struct workload *w, struct input *in);
+// For bench/sweep.py: prints the seconds of one operation, and of its memcpy loop.
+void measure_cell(const struct workload *w, struct input *in, const char *operation);

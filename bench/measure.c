@@ -91,19 +91,23 @@ static int ascending(const void *a, const void *b) {
     return (x > y) - (x < y);
 }
 
-static double print_median(double *times, size_t count) {
+double median(double *times, size_t count) {
     qsort(times, count, sizeof *times, ascending);
-    double median = times[count / 2];
-    if (median < 1e-3) printf(" %.2f us |", median * 1e6);
-    else printf(" %.2f ms |", median * 1e3);
-    return median;
+    return times[count / 2];
+}
+
+static double print_median(double *times, size_t count) {
+    double seconds = median(times, count);
+    if (seconds < 1e-3) printf(" %.2f us |", seconds * 1e6);
+    else printf(" %.2f ms |", seconds * 1e3);
+    return seconds;
 }
 
 void print_row(const char *name, const struct workload *w, double *ours, double *plain,
                size_t rounds) {
     printf("| %s | %s |", name, w->name);
-    double median = print_median(ours, rounds);
-    if (plain) printf(" %.2fx |\n", print_median(plain, rounds) / median);
+    double seconds = print_median(ours, rounds);
+    if (plain) printf(" %.2fx |\n", print_median(plain, rounds) / seconds);
     else puts(" (a view) | |");
     fflush(stdout);
 }
