@@ -156,7 +156,8 @@ static tensord_status apply_items(struct resolver *resolver, const struct index 
     for (int at = 0; at < index->count && spare >= 0; at++) spare -= dims_taken(&index->items[at]);
     if (spare < 0) // tensordict raises another type when there are no batch dimensions at all
         return FAIL(resolver->view->ndim ? TENSORD_E_INDEX : TENSORD_E_MISMATCH,
-                    "too many indices for batch size %s", NODE_SHAPE(resolver->view));
+                    "too many indices for batch size %s%s", NODE_SHAPE(resolver->view),
+                    batch_size_advice(resolver->view->ndim));
     for (int at = 0; at < index->count; at++) {
         const struct index_item *item = &index->items[at];
         switch (item->kind) {
@@ -209,9 +210,13 @@ static void append_digit(const struct component *component, const struct shape *
     layout_broadcast(&layout, 0, shape->ndim, shape->sizes);
     int64_t counters[TENSORD_MAX_DIMS] = {0};
     int64_t count = shape_numel(shape->ndim, shape->sizes);
-    for (int64_t at = 0, from = 0; at < count; at++) {
-        rows[at] = rows[at] * component->extent + component->values[from];
-        for (int dim = shape->ndim - 1; dim >= 0; dim--) {
+    int64_t length = shape->sizes[shape->ndim - 1];
+    int64_t step = layout.strides[shape->ndim - 1];
+    int64_t extent = component->extent;
+    for (int64_t first = 0, from = 0; first < count; first += length) {
+        for (int64_t at = 0; at < length; at++)
+            rows[first + at] = rows[first + at] * extent + component->values[from + at * step];
+        for (int dim = shape->ndim - 2; dim >= 0; dim--) {
             from += layout.strides[dim];
             if (++counters[dim] < shape->sizes[dim]) break;
             from -= layout.strides[dim] * counters[dim];

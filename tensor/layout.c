@@ -23,10 +23,15 @@ tensord_status shape_check(int64_t ndim, const int64_t *sizes) {
     return TENSORD_OK;
 }
 
+const char *batch_size_advice(int ndim) {
+    return ndim ? "" : "; store the data with batch_size=[rows], or call auto_batch_size_()";
+}
+
 tensord_status dim_resolve(int64_t dim, int ndim, int *resolved) {
     if (dim < -ndim || dim >= ndim)
         return FAIL(TENSORD_E_INDEX,
-                    "dimension %" PRId64 " is out of range for %d batch dimensions", dim, ndim);
+                    "dimension %" PRId64 " is out of range for %d batch dimensions%s", dim, ndim,
+                    batch_size_advice(ndim));
     *resolved = (int)(dim < 0 ? dim + ndim : dim);
     return TENSORD_OK;
 }

@@ -60,6 +60,8 @@ static inline int64_t clamp_bound(int64_t bound, int64_t size) {
 tensord_status check_ndim(int64_t ndim);
 // Refuses negative sizes, and shapes whose element count could overflow.
 tensord_status shape_check(int64_t ndim, const int64_t *sizes);
+// The end of a message about too few batch dimensions, which is empty unless there are none.
+const char *batch_size_advice(int ndim);
 // Makes a possibly negative `dim` one of 0 to ndim - 1.
 tensord_status dim_resolve(int64_t dim, int ndim, int *resolved);
 // Widens `shape` to what it and `sizes` broadcast to, if they do.
