@@ -42,8 +42,20 @@ static int64_t compact_portable(const uint8_t *mask, int64_t length, int64_t cou
 static void stream_portable(char *to, const char *from, size_t length) { memcpy(to, from, length); }
 static void fence_portable(void) {}
 
+// All stores but the first and the last are aligned.
+#define FILL_VECTORS(bytes)                                                                        \
+    char __attribute__((vector_size(bytes))) vector;                                               \
+    size_t at = -(uintptr_t)to % sizeof vector;                                                    \
+    memcpy(to, pattern, sizeof vector);                                                            \
+    memcpy(&vector, pattern + at, sizeof vector);                                                  \
+    _Pragma("GCC unroll 4") for (; at + sizeof vector <= length; at += sizeof vector)              \
+        memcpy(to + at, &vector, sizeof vector);                                                   \
+    memcpy(to + length - sizeof vector, pattern + length % sizeof vector, sizeof vector)
+
+static void fill_portable(char *to, const char *pattern, size_t length) { FILL_VECTORS(16); }
+
 static const struct isa portable = {
-    "portable", {count_portable, compact_portable}, stream_portable, fence_portable};
+    "portable", {count_portable, compact_portable}, stream_portable, fence_portable, fill_portable};
 
 #if defined(__x86_64__)
 #include <immintrin.h>
@@ -101,15 +113,24 @@ AVX512 static int64_t compact_avx512(const uint8_t *mask, int64_t length, int64_
     return compact_rest(mask, at, length, found, count, positions);
 }
 
-// The hardware's own prefetcher leaves a tenth of the bandwidth unused.
-enum { STREAM_AHEAD = 2048 };
+// The hardware's own prefetcher leaves a tenth of the bandwidth unused, and so does reading
+// only one place at a time.
+enum { STREAM_AHEAD = 1024, STREAM_HALVES_FROM = 8192 };
 
 // Streaming stores pay only on whole cache lines, so the ragged ends are copied plainly.
 #define STREAM_LINES(copy_line)                                                                    \
     size_t head = -(uintptr_t)to % 64 < length ? -(uintptr_t)to % 64 : length;                     \
     memcpy(to, from, head);                                                                        \
     size_t at = head;                                                                              \
-    for (; at + 64 <= length; at += 64) {                                                          \
+    size_t half = length < STREAM_HALVES_FROM ? 0 : (length - head) / 128 * 64;                    \
+    for (; at < head + half; at += 64) {                                                           \
+        size_t ahead = at + STREAM_AHEAD < half ? at + STREAM_AHEAD : at;                          \
+        __builtin_prefetch(from + ahead);                                                          \
+        __builtin_prefetch(from + ahead + half);                                                   \
+        copy_line(to + at, from + at);                                                             \
+        copy_line(to + at + half, from + at + half);                                               \
+    }                                                                                              \
+    for (at += half; at + 64 <= length; at += 64) {                                                \
         __builtin_prefetch(from + (at + STREAM_AHEAD < length ? at + STREAM_AHEAD : at));          \
         copy_line(to + at, from + at);                                                             \
     }                                                                                              \
@@ -128,10 +149,14 @@ AVX512 static void stream_avx512(char *to, const char *from, size_t length) {
     STREAM_LINES(line_avx512);
 }
 
+AVX2 static void fill_avx2(char *to, const char *pattern, size_t length) { FILL_VECTORS(32); }
+
 static void fence_x86(void) { _mm_sfence(); }
 
-static const struct isa avx2 = {"avx2", {count_avx2, compact_avx2}, stream_avx2, fence_x86};
-static const struct isa avx512 = {"avx512", {count_avx2, compact_avx512}, stream_avx512, fence_x86};
+static const struct isa avx2 = {
+    "avx2", {count_avx2, compact_avx2}, stream_avx2, fence_x86, fill_avx2};
+static const struct isa avx512 = {
+    "avx512", {count_avx2, compact_avx512}, stream_avx512, fence_x86, fill_avx2};
 
 const struct isa *const *isa_supported(void) {
     static const struct isa *const all[] = {&avx512, &avx2, &portable, NULL};

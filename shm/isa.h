@@ -3,12 +3,16 @@
 
 #include "tensor/plan.h"
 
+enum { FILL_PATTERN = 64 };
+
 struct isa {
     const char *name;
     struct mask_kernels masks;
     // Copies past the cache. Needs a `fence` before another thread may read the bytes.
     void (*stream)(char *to, const char *from, size_t length);
     void (*fence)(void);
+    // Repeats FILL_PATTERN bytes, whose period divides 16, over at least as many.
+    void (*fill)(char *to, const char *pattern, size_t length);
 };
 
 // Those that this CPU can run, best first, ended by NULL.

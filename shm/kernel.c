@@ -1,276 +1,214 @@
 #include "shm/kernel.h"
 
+#include <sched.h>
 #include <string.h>
 
-#include "shm/convert.h"
+#include "shm/lines.h"
+#include "shm/transpose.h"
 
 enum {
-    PART_COST = 512 << 10,  // what one thread takes at a time
-    STREAM_FROM = 16 << 20, // results this large would only evict the cache
-    STREAM_MIN_WIDTH = 512, // narrower runs are mostly partial cache lines
-    PATTERN_BYTES = 8192,   // of a fill; stays in the first-level cache
-    PREFETCH_ROWS = 32,     // about as many misses as a core keeps in flight
-    PREFETCH_BYTES = 2048,  // of a wide row; the hardware follows from there
+    PART_COST = 256 << 10,       // what one thread takes at a time
+    LEAST_CUT = 8192,            // of a run that threads share
+    STREAM_FROM = 16 << 20,      // results this large would only evict the cache
+    STREAM_FILL_FROM = 64 << 20, // a fill has no source there, and cached stores are twice as fast
+    WIDE = 256,                  // from here a run is worth a call
+    SHORT_LINE = 16,             // runs that cost less than starting their line
+    TILE_RUNS = 128,             // whose cache lines stay in the first level
 };
 
-#define INLINE static inline __attribute__((always_inline))
-
-// The innermost loop of a job.
-struct line {
-    char *to;
-    const char *from;
-    int64_t count, width;
-    int64_t to_step, from_step;
-    const int64_t *rows; // if set, one side moves by these and not by its step
-    int64_t to_row, from_row;
-    const struct isa *streaming;
-};
-
-// `bound` is a constant: the width itself, or with `ragged` the power of two below it. A last move
-// that overlaps then covers any width without a call.
-INLINE void copy_run(char *to, const char *from, int64_t width, int64_t bound, bool ragged) {
-    int64_t move = bound < 16 ? bound : 16;
-    memcpy(to, from, (size_t)bound);
-    if (!ragged) return;
-    for (int64_t at = bound; bound > move && at + move < width; at += move)
-        memcpy(to + at, from + at, (size_t)move);
-    memcpy(to + width - move, from + width - move, (size_t)move);
-}
-
-INLINE void prefetch_run(const char *at, int64_t width, int64_t bound, bool ragged) {
-    for (int64_t offset = 0; offset < bound; offset += 64) __builtin_prefetch(at + offset);
-    if (ragged && bound >= 64)
-        for (int64_t offset = bound; offset < width; offset += 64) __builtin_prefetch(at + offset);
-    if (ragged || bound > 16) __builtin_prefetch(at + width - 1);
-}
-
-INLINE void narrow_line(struct line line, int64_t bound, bool ragged) {
-    int64_t width = ragged ? line.width : bound;
-    if (!line.rows) {
-        for (int64_t at = 0; at < line.count; at++)
-            copy_run(line.to + at * line.to_step, line.from + at * line.from_step, width, bound,
-                     ragged);
-        return;
-    }
-    const char *indexed = line.to_row ? line.to : line.from;
-    int64_t stride = line.to_row ? line.to_row : line.from_row;
-    for (int64_t at = 0; at < PREFETCH_ROWS && at < line.count; at++)
-        prefetch_run(indexed + line.rows[at] * stride, width, bound, ragged);
-    for (int64_t at = 0; at < line.count; at++) {
-        if (at + PREFETCH_ROWS < line.count)
-            prefetch_run(indexed + line.rows[at + PREFETCH_ROWS] * stride, width, bound, ragged);
-        int64_t row = line.rows[at];
-        copy_run(line.to + at * line.to_step + row * line.to_row,
-                 line.from + at * line.from_step + row * line.from_row, width, bound, ragged);
-    }
-}
-
-static void wide_line(const struct line *line) {
-    int64_t head = line->width < PREFETCH_BYTES ? line->width : PREFETCH_BYTES;
-    int64_t ahead = 1 + 2 * (int64_t)PREFETCH_BYTES / line->width;
-    for (int64_t at = 0; at < line->count; at++) {
-        if (line->rows && at + ahead < line->count)
-            for (int64_t offset = 0; offset < head; offset += 64)
-                __builtin_prefetch(line->from + line->rows[at + ahead] * line->from_row + offset);
-        int64_t row = line->rows ? line->rows[at] : 0;
-        char *to = line->to + at * line->to_step + row * line->to_row;
-        const char *from = line->from + at * line->from_step + row * line->from_row;
-        if (line->streaming && line->width >= STREAM_MIN_WIDTH)
-            line->streaming->stream(to, from, (size_t)line->width);
-        else memcpy(to, from, (size_t)line->width);
-    }
-}
-
-// Repeats one narrow run over contiguous memory.
-static void fill_line(const struct line *line) {
-    int64_t length = line->count * line->width;
-    if (!line->streaming && memcmp(line->from, line->from + 1, (size_t)line->width - 1) == 0) {
-        memset(line->to, *line->from, (size_t)length);
-        return;
-    }
-    char pattern[PATTERN_BYTES];
-    int64_t filled = line->width;
-    memcpy(pattern, line->from, (size_t)filled);
-    for (; filled < length && 2 * filled <= PATTERN_BYTES; filled *= 2)
-        memcpy(pattern + filled, pattern, (size_t)filled);
-    for (int64_t done = 0; done < length; done += filled) {
-        size_t part = (size_t)(filled < length - done ? filled : length - done);
-        if (line->streaming) line->streaming->stream(line->to + done, pattern, part);
-        else memcpy(line->to + done, pattern, part);
-    }
-}
-
-static void copy_line(const struct line *line) {
-    int64_t width = line->width;
-    if (!line->rows && !line->from_step && line->to_step == width && width <= 16 &&
-        line->count > 16) {
-        fill_line(line);
-        return;
-    }
-#define WIDTHS_FROM(bound)                                                                         \
-    if (width == (bound)) narrow_line(*line, bound, false);                                        \
-    else if (width < INT64_C(2) * (bound)) narrow_line(*line, bound, true);                        \
-    else
-    WIDTHS_FROM(1)
-    WIDTHS_FROM(2)
-    WIDTHS_FROM(4)
-    WIDTHS_FROM(8)
-    WIDTHS_FROM(16)
-    WIDTHS_FROM(32)
-    WIDTHS_FROM(64)
-    WIDTHS_FROM(128)
-    wide_line(line);
-#undef WIDTHS_FROM
-}
+static int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 
 void kernel_copy(char *to, int64_t to_step, const char *from, int64_t from_step, int64_t count,
                  int64_t width) {
-    copy_line(&(struct line){to, from, count, width, to_step, from_step});
+    line_copy(&(struct line){to, from, count, width, to_step, from_step});
 }
 
-static void convert_line(const struct job *job, struct line line) {
-    tensord_dtype to = job->to.dtype;
-    tensord_dtype from = job->from.dtype;
-    if (!line.from_step && !line.from_row) { // one value, converted once
-        char value[16];
-        convert(to, value, 0, from, line.from, 0, 1);
-        line.from = value;
-        copy_line(&line);
-    } else if (!line.rows) {
-        convert(to, line.to, line.to_step, from, line.from, line.from_step, line.count);
-    } else {
-        for (int64_t at = 0; at < line.count; at++)
-            convert(to, line.to + at * line.to_step + line.rows[at] * line.to_row, 0, from,
-                    line.from + at * line.from_step + line.rows[at] * line.from_row, 0, 1);
-    }
-}
-
-static void move_line(const struct job *job, const struct line *line) {
-    if (job->to.dtype == job->from.dtype) copy_line(line);
-    else convert_line(job, *line);
-}
-
-// A share of a job: some of its runs, or some bytes of one.
-struct part {
+// A job's loops, or a share of them.
+struct nest {
     const struct job *job;
-    int64_t first, end;
-    int64_t byte, width;
+    char *to;
+    const char *from;
+    const int64_t *rows;
+    int64_t width;
+    tensord_dtype from_dtype;
+    const struct isa *streaming;
+    int count;
+    struct axis axes[TENSORD_MAX_DIMS];
 };
 
-// Runs a line that starts `place` bytes, and rows, into the job.
-static void run_line(const struct part *part, struct axis place, struct axis inner,
-                     const struct isa *streaming) {
-    const struct job *job = part->job;
-    struct line line = {side_start(&job->to) + place.to + part->byte,
-                        side_start(&job->from) + place.from + part->byte,
-                        place.size,
-                        part->width,
-                        inner.to,
-                        inner.from,
-                        .streaming = streaming};
-    if (part->width * (inner.to == part->width ? place.size : 1) < STREAM_MIN_WIDTH)
-        line.streaming = NULL;
-    if (inner.row) {
-        line.rows = job->rows + place.row;
+// How far into a nest a loop has come: in bytes, and along the rows.
+struct place {
+    int64_t to, from, row;
+};
+
+static struct place advanced(struct place place, const struct axis *axis, int64_t turns) {
+    return (struct place){place.to + turns * axis->to, place.from + turns * axis->from,
+                          place.row + turns * axis->row};
+}
+
+static void run_line(const struct nest *nest, struct place place, const struct axis *axis,
+                     int64_t count) {
+    const struct job *job = nest->job;
+    struct line line = {nest->to + place.to, nest->from + place.from, count, nest->width, axis->to,
+                        axis->from};
+    if (nest->width * (axis->to == nest->width ? count : 1) >= STREAM_MIN_WIDTH)
+        line.streaming = nest->streaming;
+    if (axis->row) {
+        line.rows = nest->rows + place.row;
         line.to_row = job->to_row;
         line.from_row = job->from_row;
-    } else if (job->rows) {
-        line.to += job->rows[place.row] * job->to_row;
-        line.from += job->rows[place.row] * job->from_row;
+    } else if (nest->rows) {
+        line.to += nest->rows[place.row] * job->to_row;
+        line.from += nest->rows[place.row] * job->from_row;
     }
-    move_line(job, &line);
+    line_move(job->to.dtype, nest->from_dtype, &line);
 }
 
-static void advance(struct axis *place, const struct axis *axis, int64_t turns) {
-    place->to += turns * axis->to;
-    place->from += turns * axis->from;
-    place->row += turns * axis->row;
-}
-
-// Filling picked rows with one value would start a line for each row. This repeats the value over
-// a whole row once, and scatters that.
-static bool run_as_rows(const struct job *job) {
-    const struct axis *axes = job->axes;
-    if (job->axis_count != 2 || !job->to_row || axes[0].row != 1 || axes[0].to || axes[0].from ||
-        axes[1].from || axes[1].row || axes[1].to != job->width ||
-        axes[1].size * job->width > PATTERN_BYTES)
-        return false;
-    char row[PATTERN_BYTES];
-    struct line line = {row, side_start(&job->from), axes[1].size, job->width, job->width};
-    move_line(job, &line);
-    copy_line(&(struct line){side_start(&job->to), row, axes[0].size, axes[1].size * job->width,
-                             .rows = job->rows, .to_row = job->to_row});
-    return true;
-}
-
-static void run_part(const struct part *part, const struct isa *streaming) {
-    const struct job *job = part->job;
-    struct axis place = {.size = 1};
-    if (!job->axis_count) {
-        run_line(part, place, place, streaming);
+// The last two loops. Where the inner one is short, or jumps about in the source, they go in tiles,
+// so that lines are long and each cache line is fetched once.
+static void run_plane(const struct nest *nest, struct place place) {
+    const struct axis *across = &nest->axes[nest->count - 2];
+    const struct axis *along = across + 1;
+    if (nest->job->to.dtype == nest->from_dtype && !along->row && !across->row &&
+        transpose_fits(nest->width, across, along)) {
+        int64_t row = nest->rows ? nest->rows[place.row] : 0;
+        transpose(nest->to + place.to + row * nest->job->to_row,
+                  nest->from + place.from + row * nest->job->from_row, across, along);
         return;
     }
-    if (run_as_rows(job)) return;
-    int last = job->axis_count - 1;
-    int64_t turns[TENSORD_MAX_DIMS];
-    int64_t rest = part->first;
-    for (int at = last; at >= 0; rest /= job->axes[at--].size) {
-        turns[at] = rest % job->axes[at].size;
-        advance(&place, &job->axes[at], turns[at]);
+    int64_t tile = along->size;
+    bool transposes = job_source_stride(nest->job, across) &&
+                      job_source_stride(nest->job, across) < job_source_stride(nest->job, along);
+    if (nest->width < WIDE && across->row <= !along->row &&
+        (transposes || along->size < SHORT_LINE)) {
+        tile = TILE_RUNS;
+        if (across->size > along->size && (across->row || along->size < TILE_RUNS / 2))
+            along = across++;
     }
-    for (int64_t left = part->end - part->first; left; left -= place.size) {
-        place.size = job->axes[last].size - turns[last];
-        if (place.size > left) place.size = left;
-        run_line(part, place, job->axes[last], streaming);
-        for (int at = last; at >= 0; at--) {
-            if (at < last && ++turns[at] < job->axes[at].size) {
-                advance(&place, &job->axes[at], 1);
-                break;
-            }
-            advance(&place, &job->axes[at], at < last ? 1 - turns[at] : -turns[at]);
-            turns[at] = 0;
-        }
-    }
+    for (int64_t first = 0; first < along->size; first += tile)
+        for (int64_t turn = 0; turn < across->size; turn++)
+            run_line(nest, advanced(advanced(place, along, first), across, turn), along,
+                     least(tile, along->size - first));
 }
 
-static struct part whole(const struct job *job) {
-    return (struct part){job, 0, job->runs, 0, job->width};
+static void run_loops(const struct nest *nest, int depth, struct place place) {
+    const struct axis *axis = &nest->axes[depth];
+    if (!nest->count) run_line(nest, place, &(struct axis){1}, 1);
+    else if (nest->count == 1) run_line(nest, place, axis, axis->size);
+    else if (depth == nest->count - 2) run_plane(nest, place);
+    else
+        for (int64_t turn = 0; turn < axis->size; turn++)
+            run_loops(nest, depth + 1, advanced(place, axis, turn));
+}
+
+static bool is_fill(const struct job *job) {
+    for (int at = 0; at < job->axis_count; at++)
+        if (job_source_stride(job, &job->axes[at])) return false;
+    return job->axis_count && !job->from_row;
+}
+
+static bool fills_short_rows(const struct nest *nest) {
+    if (nest->count < 2 || !is_fill(nest->job)) return false;
+    const struct axis *last = &nest->axes[nest->count - 1];
+    return !last->row && last->to == nest->width && last->size * nest->width <= PATTERN_BYTES;
+}
+
+// Filling rows with one value would start a line for each. This fills one row, and copies that.
+static void run_nest(struct nest *nest) {
+    char row[PATTERN_BYTES];
+    if (fills_short_rows(nest)) {
+        int64_t count = nest->axes[--nest->count].size;
+        line_move(nest->job->to.dtype, nest->from_dtype,
+                  &(struct line){row, nest->from, count, nest->width, nest->width});
+        nest->from = row;
+        nest->from_dtype = nest->job->to.dtype;
+        nest->width *= count;
+    }
+    run_loops(nest, 0, (struct place){0});
+}
+
+// A share of a job: some turns of one loop, or if `axis` is past the last, some bytes of each run.
+struct part {
+    const struct job *job;
+    int axis;
+    int64_t first, count;
+};
+
+// `bytes` is what the whole plan writes.
+static void run_part(const struct part *part, int64_t bytes) {
+    const struct job *job = part->job;
+    struct nest nest; // its axes are many, and few are used
+    struct place start = {part->first, part->first};
+    nest.width = part->count;
+    nest.count = job->axis_count;
+    memcpy(nest.axes, job->axes, (size_t)job->axis_count * sizeof *job->axes);
+    if (part->axis < job->axis_count) {
+        start = advanced((struct place){0}, &job->axes[part->axis], part->first);
+        nest.width = job->width;
+        nest.axes[part->axis].size = part->count;
+    }
+    nest.job = job;
+    nest.to = side_start(&job->to) + start.to;
+    nest.from = side_start(&job->from) + start.from;
+    nest.rows = job->rows ? job->rows + start.row : NULL;
+    nest.from_dtype = job->from.dtype;
+    bool streams = bytes >= STREAM_FROM && (bytes >= STREAM_FILL_FROM || !is_fill(job));
+    nest.streaming = streams ? isa_best() : NULL;
+    run_nest(&nest);
+    if (streams) nest.streaming->fence();
+}
+
+// The fewest turns of a loop that a part takes, so that it has whole cache lines on both sides.
+static int64_t least_turns(const struct axis *axis) {
+    int64_t to = axis->to ? llabs(axis->to) : WIDE;
+    return (WIDE - 1) / least(to, axis->from ? llabs(axis->from) : WIDE) + 1;
+}
+
+// The outermost loop that gives `wanted` parts, or else the one that gives most. A scatter's rows
+// stay together, so that the last of several writes to one row wins.
+static int axis_to_cut(const struct job *job, int64_t wanted) {
+    int best = job->axis_count;
+    int64_t most = job->width / LEAST_CUT;
+    for (int at = job->axis_count - 1; at >= 0; at--) {
+        const struct axis *axis = &job->axes[at];
+        int64_t parts = axis->size / least_turns(axis);
+        if ((job->to_row && axis->row) || parts < least(most, wanted)) continue;
+        best = at;
+        most = parts;
+    }
+    return best;
 }
 
 // Lists the parts of a job, or with NULL only counts them.
 static int64_t cut_job(const struct job *job, struct part *parts) {
-    // A scatter stays whole, so that the last of several writes to one row wins.
-    if (job->to_row) {
-        if (parts) *parts = whole(job);
-        return 1;
-    }
-    int64_t runs = PART_COST / job->run_cost + 1;
-    int64_t width = job->width < 2 * (int64_t)PART_COST ? job->width : PART_COST;
-    int64_t count = 0;
-    for (int64_t first = 0; first < job->runs; first += runs)
-        for (int64_t byte = 0; byte < job->width; byte += width, count++)
-            if (parts)
-                parts[count] =
-                    (struct part){job, first, first + runs < job->runs ? first + runs : job->runs,
-                                  byte, byte + width < job->width ? width : job->width - byte};
+    int64_t wanted = job->runs * job->run_cost / PART_COST + 1;
+    int axis = axis_to_cut(job, wanted);
+    int64_t size = axis < job->axis_count ? job->axes[axis].size : job->width;
+    int64_t unit = axis < job->axis_count ? least_turns(&job->axes[axis]) : LEAST_CUT;
+    int64_t each = ((size - 1) / wanted / unit + 1) * unit;
+    int64_t count = (size - 1) / each + 1;
+    for (int64_t at = 0; parts && at < count; at++)
+        parts[at] = (struct part){job, axis, at * each, least(each, size - at * each)};
     return count;
 }
 
 struct shares {
     const struct part *parts;
-    const struct isa *streaming;
+    int64_t bytes;
+    atomic_int_fast64_t front, back;
 };
 
-static void run_share(void *context, int64_t at) {
-    const struct shares *shares = context;
-    run_part(&shares->parts[at], shares->streaming);
-    if (shares->streaming) shares->streaming->fence();
+// Neighbouring CPUs start from opposite ends. Each then reads in long stretches, and finds memory
+// that it wrote last time in its own cache.
+static void run_share(void *context, int64_t turn) {
+    (void)turn;
+    struct shares *shares = context;
+    run_part(&shares->parts[sched_getcpu() % 2 ? --shares->back : shares->front++], shares->bytes);
 }
 
 void kernel_run(const struct plan *plan, struct runner *runner) {
-    const struct isa *streaming = plan->bytes >= STREAM_FROM ? isa_best() : NULL;
     int64_t count = 0;
-    if (runner && !plan->serial && plan->cost >= 2 * (int64_t)PART_COST)
+    if (runner && !plan->serial && plan->cost >= runner->least_cost)
         for (const struct job *job = plan->jobs.first; job; job = job->next)
             count += cut_job(job, NULL);
     AUTO_FREE struct part *parts = count ? malloc((size_t)count * sizeof *parts) : NULL;
@@ -278,14 +216,14 @@ void kernel_run(const struct plan *plan, struct runner *runner) {
         count = 0;
         for (const struct job *job = plan->jobs.first; job; job = job->next)
             count += cut_job(job, parts + count);
-        parallel_for(runner, count, run_share, &(struct shares){parts, streaming});
+        parallel_for(runner, count, run_share, &(struct shares){parts, plan->bytes, 0, count});
         return;
     }
     for (const struct job *job = plan->jobs.first; job; job = job->next) {
-        struct part part = whole(job);
-        if (job->axis_count || job->rows || streaming || job->to.dtype != job->from.dtype)
-            run_part(&part, streaming);
+        struct part part = {job, job->axis_count, 0, job->width};
+        if (job->axis_count || job->rows || plan->bytes >= STREAM_FROM ||
+            job->to.dtype != job->from.dtype)
+            run_part(&part, plan->bytes);
         else memcpy(side_start(&job->to), side_start(&job->from), (size_t)job->width);
     }
-    if (streaming) streaming->fence();
 }

@@ -54,4 +54,4 @@ static void run_transient(struct runner *runner, int64_t count, part_function *f
     while (started) pthread_join(helpers[--started], NULL);
 }
 
-struct runner transient_threads = {run_transient};
+struct runner transient_threads = {run_transient, 5 << 20};

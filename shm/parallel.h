@@ -9,6 +9,7 @@ typedef void part_function(void *context, int64_t part);
 // Runs parts 0 to `count - 1`, in any order, and returns when all have run.
 struct runner {
     void (*run)(struct runner *runner, int64_t count, part_function *function, void *context);
+    int64_t least_cost; // of a copy, in bytes, that pays for getting other threads to work
 };
 
 // A NULL runner is the calling thread.

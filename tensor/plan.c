@@ -156,6 +156,39 @@ static int simplify(struct axis *axes, int count) {
     return kept;
 }
 
+static int64_t target_stride(const struct job *job, const struct axis *axis) {
+    return llabs(axis->to) + (axis->row ? llabs(job->to_row) : 0);
+}
+
+static void move_axis(struct axis *axes, int from, int to) {
+    struct axis moved = axes[from];
+    for (int step = from < to ? 1 : -1; from != to; from += step) axes[from] = axes[from + step];
+    axes[to] = moved;
+}
+
+// The loops over rows keep their order, on which a scatter's last write depends.
+static void follow_target(struct job *job) {
+    for (int at = 1; at < job->axis_count; at++) {
+        int place = at;
+        while (place && !(job->axes[at].row && job->axes[place - 1].row) &&
+               target_stride(job, &job->axes[place - 1]) < target_stride(job, &job->axes[at]))
+            place--;
+        move_axis(job->axes, at, place);
+    }
+}
+
+// Puts the loop that walks the source most closely last but one, where kernels can tile it.
+static void pair_with_source(struct job *job) {
+    int last = job->axis_count - 1;
+    int closest = last;
+    for (int at = last - 1; at >= 0; at--) {
+        int64_t stride = job_source_stride(job, &job->axes[at]);
+        if (stride && !job->axes[at].row && stride < job_source_stride(job, &job->axes[closest]))
+            closest = at;
+    }
+    if (closest < last) move_axis(job->axes, closest, last - 1);
+}
+
 static void add_rows(struct job *job, const struct indexing *indexing) {
     job->rows = indexing->rows;
     if (indexing->scatters) job->to_row = indexing->stride * dtype_size(job->to.dtype);
@@ -183,6 +216,7 @@ tensord_status plan_copy(struct plan *plan, const struct layout *to, const struc
         job->axes[dim] = (struct axis){to->shape[dim], to->strides[dim] * to_size,
                                        from->strides[dim] * from_size, 0};
     if (indexing) add_rows(job, indexing);
+    if (!job->to.device) follow_target(job);
     job->axis_count = simplify(job->axes, to->ndim);
 
     const struct axis *last = job->axis_count ? &job->axes[job->axis_count - 1] : NULL;
@@ -193,6 +227,7 @@ tensord_status plan_copy(struct plan *plan, const struct layout *to, const struc
         job->runs /= last->size;
         job->axis_count--;
     }
+    if (!job->to.device) pair_with_source(job);
     job->run_cost = job->width + (fills ? 0 : job->rows ? ROW_COST : RUN_COST);
     return add_job(plan, job);
 }

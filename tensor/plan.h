@@ -41,6 +41,11 @@ struct job {
     struct axis axes[]; // outermost first
 };
 
+// How far apart the turns of a loop lie in the source. Row numbers count as if they were in order.
+static inline int64_t job_source_stride(const struct job *job, const struct axis *axis) {
+    return llabs(axis->from) + (axis->row ? llabs(job->from_row) : 0);
+}
+
 // The row numbers that an index picks, laid over dimensions `dim` to `dim + ndim` of a job.
 struct indexing {
     const int64_t *rows;

@@ -29,7 +29,7 @@ static void masks_on_every_instruction_set(void **state) {
 
 static void streaming_copies_at_any_alignment(void **state) {
     (void)state;
-    char from[4096];
+    char from[20000];
     for (size_t at = 0; at < sizeof from; at++) from[at] = (char)(1 + random_below(127));
     for (const struct isa *const *isa = isa_supported(); *isa; isa++)
         for (int round = 0; round < 2000; round++) {
@@ -37,10 +37,27 @@ static void streaming_copies_at_any_alignment(void **state) {
             char expected[sizeof from] = {0};
             int64_t to_start = random_below(128);
             int64_t from_start = random_below(128);
-            size_t length = (size_t)random_below(round % 2 ? 130 : 3900);
+            size_t length = (size_t)random_below(round % 2 ? 130 : 19800);
             memcpy(expected + to_start, from + from_start, length);
             (*isa)->stream(to + to_start, from + from_start, length);
             (*isa)->fence();
+            assert_memory_equal(to, expected, sizeof to);
+        }
+}
+
+static void fills_at_any_alignment(void **state) {
+    (void)state;
+    for (const struct isa *const *isa = isa_supported(); *isa; isa++)
+        for (int round = 0; round < 2000; round++) {
+            char pattern[FILL_PATTERN];
+            char to[600] = {0};
+            char expected[sizeof to] = {0};
+            size_t period = (size_t)1 << random_below(5);
+            size_t start = (size_t)random_below(64);
+            size_t length = FILL_PATTERN + (size_t)random_below(400);
+            for (size_t at = 0; at < sizeof pattern; at++) pattern[at] = (char)(1 + at % period);
+            for (size_t at = 0; at < length; at++) expected[start + at] = pattern[at % period];
+            (*isa)->fill(to + start, pattern, length);
             assert_memory_equal(to, expected, sizeof to);
         }
 }
@@ -49,11 +66,14 @@ static void streaming_copies_at_any_alignment(void **state) {
 static struct node *random_leaf(tensord_dtype dtype, const int64_t *shape, bool is_source) {
     int64_t strides[3];
     int64_t span = 1;
-    int turn = random_below(3) ? 0 : (int)random_below(3);
+    static const int orders[][3] = {{0, 1, 2}, {0, 2, 1}, {1, 0, 2},
+                                    {1, 2, 0}, {2, 0, 1}, {2, 1, 0}};
+    const int *order = orders[random_below(2) ? 0 : random_below(6)];
+    bool is_one_value = is_source && !random_below(8);
     for (int place = 2; place >= 0; place--) {
-        int dim = (place + turn) % 3;
+        int dim = order[place];
         if (!random_below(5)) span += 1 + random_below(2);
-        strides[dim] = is_source && !random_below(6) ? 0 : span;
+        strides[dim] = is_one_value || (is_source && !random_below(6)) ? 0 : span;
         span *= shape[dim];
     }
     struct node *leaf = NULL;
@@ -120,16 +140,16 @@ static void large_jobs_on_threads(void **state) {
     (void)state;
     static const int64_t shapes[][3] = {
         {3, 50001, 1}, {70, 41, 101}, {2, 3, 200003}, {9, 130, 1001}};
-    for (int round = 0; round < 24; round++)
-        check_job(TENSORD_COMPLEX128, shapes[round % 4], (enum motion)(round % 3),
+    static const tensord_dtype sizes[] = {TENSORD_COMPLEX128, TENSORD_UINT8, TENSORD_FLOAT32};
+    for (int round = 0; round < 72; round++)
+        check_job(sizes[round / 24], shapes[round % 4], (enum motion)(round % 3),
                   &transient_threads);
 }
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        TEST(masks_on_every_instruction_set),
-        TEST(streaming_copies_at_any_alignment),
-        TEST(small_jobs_of_every_width),
+        TEST(masks_on_every_instruction_set), TEST(streaming_copies_at_any_alignment),
+        TEST(fills_at_any_alignment),         TEST(small_jobs_of_every_width),
         TEST(large_jobs_on_threads),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
