@@ -4,6 +4,9 @@
 #include "shm/kernel.h"
 #include "tensor/assign.h"
 
+// Reserving idle memory costs nothing, but it may turn out to lie in pieces that are too small.
+enum { IDLE_DISCOUNT = 8 };
+
 static struct plan plan_for(const struct task *task, int64_t allowance) {
     struct plan plan = task_plan(task->server, allowance);
     if (task->host_only) plan.skipped_devices = ~DEVICE_BIT(TENSORD_CPU);
@@ -13,7 +16,7 @@ static struct plan plan_for(const struct task *task, int64_t allowance) {
 static tensord_status execute(const struct task *task, struct plan *plan, struct runner *runner) {
     if (plan->gpu_jobs.first || plan->preparations.first) return FAIL_CLIENT_RUNS_GPU();
     TRY(task_place(task->server, plan, runner));
-    kernel_run(plan, runner);
+    task_copy(task, plan, runner);
     return TENSORD_OK;
 }
 
@@ -135,8 +138,13 @@ static tensord_status run_reserve(struct task *task, int64_t allowance, struct r
     AUTO_PLAN struct plan plan = plan_for(task, allowance);
     struct pool *pool = task->server->pools[TENSORD_CPU];
     if (task->on_gpu) TRY(gpus_pool(task->server, &task->gpu, runner, &pool));
-    for (size_t at = 0; at < sizes->length && !task->on_gpu; at++)
-        TRY(plan_spend(&plan, sizes->list[at]));
+    struct pool_usage usage = pool_usage(pool);
+    int64_t idle = usage.resident - usage.used;
+    for (size_t at = 0; at < sizes->length && !task->on_gpu; at++) {
+        bool is_likely_there = sizes->list[at] <= idle;
+        if (is_likely_there) idle -= sizes->list[at];
+        TRY(plan_spend(&plan, sizes->list[at] / (is_likely_there ? IDLE_DISCOUNT : 1)));
+    }
     struct storage **blocks =
         arena_take(&task->memory.arena, sizes->length, sizeof(struct storage *));
     if (!blocks) return FAIL_NOMEM();

@@ -10,17 +10,19 @@
 struct chore {
     struct link link;
     void (*run)(struct chore *chore, struct runner *runner);
+    bool is_urgent;
 };
 
 struct crew {
     struct runner runner;
+    struct runner urgent; // for a client that is waiting, and so has no use for its CPU
     pthread_mutex_t lock;
     pthread_cond_t has_work, loop_ended;
     struct link queued, loops, finished;
     atomic_int queued_count;
     bool stopping;
     int size;
-    pthread_t *threads;
+    struct worker *threads;
     void (*on_finished)(struct crew *crew); // called on a worker
 };
 

@@ -117,13 +117,20 @@ void task_submit(struct task *task, tensord_status status) {
     task_free(task);
 }
 
+// Has a client sleep until its answer, where it would poll. False if it has work of its own.
+static bool take_cpu_from(struct connection *connection) {
+    channel_set_deferring(&connection->channel, true);
+    return !connection->channel.lane || !channel_peer_defers(&connection->channel);
+}
+
 static tensord_status start(struct request *request, struct task *task) {
+    task->connection = request->connection;
     if (!must_wait(task)) {
         tensord_status status = task->kind->run(task, INLINE_ALLOWANCE, NULL);
         if (status != STATUS_DEFER) return status ? status : task->kind->finish(task, request);
     }
+    task->chore.is_urgent = take_cpu_from(task->connection);
     TRY(enqueue(task));
-    task->connection = request->connection;
     task->connection->task_count++;
     task->id = request->id;
     task->timing = request->timing;
@@ -169,6 +176,15 @@ tensord_status task_place(struct server *server, struct plan *plan, struct runne
     plan_place(plan, blocks);
     for (int at = 0; at < plan->block_count; at++) storage_unref(blocks[at]);
     return TENSORD_OK;
+}
+
+void task_copy(const struct task *task, const struct plan *plan, struct runner *runner) {
+    struct server *server = task->server;
+    struct crew *crew = &server->crew;
+    if (!runner && plan->cost >= crew->urgent.least_cost && crew->size > 1 &&
+        link_is_alone(&server->tasks) && take_cpu_from(task->connection))
+        runner = &crew->urgent;
+    kernel_run(plan, runner);
 }
 
 tensord_status task_clone(struct server *server, struct node **tree) {

@@ -81,6 +81,9 @@ struct plan task_plan(const struct server *server, int64_t allowance);
 // Gives the plan's outputs memory on the host.
 tensord_status task_place(struct server *server, struct plan *plan, struct runner *runner);
 
+// Runs the plan's jobs. On the loop thread, which has no `runner`, idle workers help.
+void task_copy(const struct task *task, const struct plan *plan, struct runner *runner);
+
 // Replaces a tree on the host that nothing writes to by a copy in the store, on this thread.
 tensord_status task_clone(struct server *server, struct node **tree);
 
