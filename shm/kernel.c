@@ -114,17 +114,15 @@ static bool fills_short_rows(const struct nest *nest) {
 }
 
 // Filling rows with one value would start a line for each. This fills one row, and copies that.
-static void run_nest(struct nest *nest) {
+static void fill_by_rows(struct nest nest) {
     char row[PATTERN_BYTES];
-    if (fills_short_rows(nest)) {
-        int64_t count = nest->axes[--nest->count].size;
-        line_move(nest->job->to.dtype, nest->from_dtype,
-                  &(struct line){row, nest->from, count, nest->width, nest->width});
-        nest->from = row;
-        nest->from_dtype = nest->job->to.dtype;
-        nest->width *= count;
-    }
-    run_loops(nest, 0, (struct place){0});
+    int64_t count = nest.axes[--nest.count].size;
+    line_move(nest.job->to.dtype, nest.from_dtype,
+              &(struct line){row, nest.from, count, nest.width, nest.width});
+    nest.from = row;
+    nest.from_dtype = nest.job->to.dtype;
+    nest.width *= count;
+    run_loops(&nest, 0, (struct place){0});
 }
 
 // A share of a job: some turns of one loop, or if `axis` is past the last, some bytes of each run.
@@ -154,7 +152,8 @@ static void run_part(const struct part *part, int64_t bytes) {
     nest.from_dtype = job->from.dtype;
     bool streams = bytes >= STREAM_FROM && (bytes >= STREAM_FILL_FROM || !is_fill(job));
     nest.streaming = streams ? isa_best() : NULL;
-    run_nest(&nest);
+    if (fills_short_rows(&nest)) fill_by_rows(nest);
+    else run_loops(&nest, 0, (struct place){0});
     if (streams) nest.streaming->fence();
 }
 
