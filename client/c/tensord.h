@@ -42,7 +42,8 @@ const char *tensord_error(void);
 double tensord_set_timeout(double seconds);
 
 // For language runtimes. `pause` is called before a thread sleeps or copies much, and `resume`
-// after it with what `pause` returned. `interrupted` is asked a few times a second during a wait.
+// after it with what `pause` returned. `interrupted` is asked a few times a second during a wait,
+// and once more when a queue's item ends one.
 typedef struct tensord_hooks {
     void *(*pause)(void);
     void (*resume)(void *paused);
