@@ -37,10 +37,11 @@ static void watch_socket(struct connection *connection) {
     connection->events = events;
 }
 
-void say_farewell(int socket, tensord_status status) {
-    char room[3 * ERROR_CAPACITY]; // the cause may be that there is no heap
+// There may be no heap. The buffer never grows, since ERROR_CAPACITY bounds a message.
+void send_last_reply(int socket, uint64_t id, tensord_status status, const char *message) {
+    char room[3 * ERROR_CAPACITY];
     struct buffer frame = {room, .capacity = sizeof room};
-    if (!write_failure(&frame, 0, status, error_message())) socket_send_frame(socket, &frame);
+    if (!write_outcome(&frame, id, status, message)) socket_send_frame(socket, &frame);
 }
 
 void connection_dismiss(struct connection *connection, tensord_status status) {

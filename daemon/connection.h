@@ -38,5 +38,8 @@ void connections_poll(struct server *server);
 // Tells the client the last error and stops serving it.
 void connection_dismiss(struct connection *connection, tensord_status status);
 
+void send_last_reply(int socket, uint64_t id, tensord_status status, const char *message);
 // Sends the last error as the final word on a socket.
-void say_farewell(int socket, tensord_status status);
+static inline void say_farewell(int socket, tensord_status status) {
+    send_last_reply(socket, 0, status, error_message());
+}

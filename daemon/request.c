@@ -114,14 +114,15 @@ static void write_grants(struct request *request) {
     }
 }
 
-tensord_status write_failure(struct buffer *buffer, uint64_t id, tensord_status status,
+tensord_status write_outcome(struct buffer *buffer, uint64_t id, tensord_status status,
                              const char *message) {
     struct writer writer;
     frame_begin(&writer, buffer);
     write_list(&writer, 4);
     write_uint(&writer, id);
     write_uint(&writer, status);
-    write_string(&writer, message);
+    if (status) write_string(&writer, message);
+    else write_nil(&writer);
     write_list(&writer, 0);
     return frame_end(&writer);
 }
@@ -142,7 +143,7 @@ void reply_end(struct request *request, tensord_status status) {
     if (!status) return;
     if (status == TENSORD_E_NOMEM) status = heap_refuse(request->server);
     if (status == TENSORD_E_FULL) stats_name_holders(request->server);
-    if (write_failure(&connection->channel.out, request->id, status, error_message()))
+    if (write_outcome(&connection->channel.out, request->id, status, error_message()))
         connection_dismiss(connection, TENSORD_E_NOMEM);
 }
 
@@ -156,7 +157,7 @@ static tensord_status dispatch(struct connection *connection, struct reader fiel
         return FAIL(TENSORD_E_PROTOCOL, "the first request must be hello");
     if (op == OP_COUNT) {
         error_set("unknown operation %s", text_slice(name).chars);
-        return id ? write_failure(&connection->channel.out, id, TENSORD_E_PROTOCOL, error_message())
+        return id ? write_outcome(&connection->channel.out, id, TENSORD_E_PROTOCOL, error_message())
                   : TENSORD_E_PROTOCOL;
     }
     if ((op_infos[op].kind == OP_NOTICE) != (id == 0))

@@ -31,7 +31,8 @@ tensord_status request_serve(struct connection *connection, struct slice body);
 void reply_begin(struct request *request, struct connection *connection, uint64_t id,
                  struct timing timing);
 void reply_end(struct request *request, tensord_status status);
-tensord_status write_failure(struct buffer *buffer, uint64_t id, tensord_status status,
+// A whole reply that has no value and no holds.
+tensord_status write_outcome(struct buffer *buffer, uint64_t id, tensord_status status,
                              const char *message);
 
 // Makes a hold and writes its id. Returns false if the heap is exhausted, which fails the reply.

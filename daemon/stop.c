@@ -104,25 +104,10 @@ tensord_status serve_stop(struct request *request) {
     return waiter_serve(request, &server->state.waiting, &stopping.waiter);
 }
 
-static tensord_status write_success(struct buffer *frame, uint64_t id) {
-    struct writer writer;
-    frame_begin(&writer, frame);
-    write_list(&writer, 4);
-    write_uint(&writer, id);
-    write_uint(&writer, TENSORD_OK);
-    write_nil(&writer);
-    write_list(&writer, 0);
-    return frame_end(&writer);
-}
-
 void stop_answer(const struct stop *stop, tensord_status status) {
     if (!stop->id) return;
     char message[ERROR_CAPACITY];
     snprintf(message, sizeof message, "the daemon has stopped, but %s; its log says why",
              error_message());
-    char room[2 * ERROR_CAPACITY]; // the cause may be that there is no heap
-    struct buffer frame = {room, .capacity = sizeof room};
-    if (!(status ? write_failure(&frame, stop->id, TENSORD_E_SYSTEM, message)
-                 : write_success(&frame, stop->id)))
-        socket_send_frame(stop->socket, &frame);
+    send_last_reply(stop->socket, stop->id, status ? TENSORD_E_SYSTEM : TENSORD_OK, message);
 }

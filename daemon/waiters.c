@@ -46,7 +46,7 @@ static void stop_waiting(struct waiter *waiter) {
 }
 
 static void refuse(struct waiter *waiter, tensord_status status, const char *reason) {
-    if (write_failure(&waiter->connection->channel.out, waiter->id, status, reason))
+    if (write_outcome(&waiter->connection->channel.out, waiter->id, status, reason))
         connection_dismiss(waiter->connection, TENSORD_E_NOMEM);
     stop_waiting(waiter);
 }

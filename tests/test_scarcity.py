@@ -2,6 +2,8 @@
 
 import os
 import re
+import resource
+import signal
 import time
 from contextlib import ExitStack, contextmanager
 
@@ -10,7 +12,16 @@ import pytest
 
 import tensord
 from confinement import memory_cgroup, segment_bytes, status_bytes
-from support import MIB, Footprint, assert_clean_exit, output_of, start_daemon, wait_until
+from support import (
+    MIB,
+    Footprint,
+    assert_clean_exit,
+    output_of,
+    python,
+    start_daemon,
+    wait_until,
+    wait_until_asleep,
+)
 
 pytestmark = pytest.mark.plain_build
 
@@ -268,3 +279,30 @@ def test_mixed_sizes_in_a_full_store_are_refused_only_past_the_budget():
                 assert Footprint.of(store.pid) <= Footprint(9, 9, 1, 10)
                 assert Footprint.of(os.getpid()).mappings <= 12
                 assert status_bytes(store.pid, "RssAnon") < 16 * MIB
+
+
+FORKS_WHEN_TOLD = """
+    td = tensord.connect(sys.argv[1]).tensordict({"x": np.arange(4)}, [4])
+    print("connected")
+    input()
+    if os.fork():
+        sys.exit(os.wait()[1])
+    print(os.getpid())
+    try:
+        td[[1]]
+    except tensord.Disconnected as error:
+        print(td["x"].sum(), error)
+"""
+
+
+def test_a_child_whose_socket_the_daemon_cannot_take_is_sent_to_the_log(daemon):
+    with python(FORKS_WHEN_TOLD, daemon.socket) as parent:
+        assert parent.stdout.readline() == "connected\n"
+        limits = resource.prlimit(daemon.pid, resource.RLIMIT_NOFILE)
+        resource.prlimit(daemon.pid, resource.RLIMIT_NOFILE, (3, limits[1]))
+        daemon.send_signal(signal.SIGSTOP)  # so that the child asks before its socket is dropped
+        print(file=parent.stdin, flush=True)
+        wait_until_asleep(int(parent.stdout.readline()))
+        daemon.send_signal(signal.SIGCONT)
+        assert re.fullmatch(r"6 .*log says why\n", parent.stdout.readline())
+        assert "no file descriptor is free" in daemon.stderr.readline()

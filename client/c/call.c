@@ -290,6 +290,13 @@ static tensord_status next_frame(tensord_store *store, struct slice *body) {
     return status == TENSORD_E_NOMEM ? STATUS_DEFER : status;
 }
 
+// A daemon with no descriptor free never gets the socket of a fork's child, so it cannot say why.
+static tensord_status fail_hung_up(const tensord_store *store) {
+    return FAIL(TENSORD_E_DISCONNECTED, "the daemon at %s has gone%s", QUOTED(store->socket),
+                store->generation ? ", or has turned this forked process away, and its log says why"
+                                  : "");
+}
+
 void calls_receive(tensord_store *store) {
     struct slice body;
     tensord_status status = next_frame(store, &body);
@@ -299,8 +306,7 @@ void calls_receive(tensord_store *store) {
         channel_put_back(&store->channel);
         return;
     }
-    if (!status && store->channel.hung_up)
-        status = FAIL(TENSORD_E_DISCONNECTED, "the daemon at %s has gone", QUOTED(store->socket));
+    if (!status && store->channel.hung_up) status = fail_hung_up(store);
     if (status) store_fail(store, status);
 }
 
