@@ -80,6 +80,10 @@ def assert_same(ours: list[Any], theirs: list[Any]) -> None:
         raise AssertionError("tensord and its peer disagree")
 
 
+def meets(row: Row, daemon: int) -> bool:
+    return measure(row, daemon) >= (row.target or 0)
+
+
 def gather_row(work: Workload, where: str) -> Row:
     return Row(
         f"gather {BATCH} rows, {work.name}, indices on the {where}",
@@ -88,6 +92,19 @@ def gather_row(work: Workload, where: str) -> Row:
         lambda number: finished(work.ours[work.rows(number, where)]),
         lambda number: finished(work.gather_theirs(work.rows(number, where))),
         assert_same,
+    )
+
+
+def floor_row(work: Workload) -> Row:
+    """No gather can beat one launch that copies as many adjacent rows, and the wait for it."""
+    pieces = work.tensors["image"].split(BATCH)[:-1]
+    return Row(
+        f"gather {BATCH} rows, {work.name}, indices on the host",
+        "copy of as many bytes",
+        None,
+        lambda number: finished(work.ours[work.rows(number)]),
+        lambda number: finished({"image": pieces[number % len(pieces)].clone()}),
+        lambda ours, _: assert_same(ours, finished(work.gather_tensors(work.rows(0)))),
     )
 
 
@@ -236,7 +253,7 @@ def measure_passing(work: Workload, daemon: int) -> bool:
             check,
             before=draw,
         )
-        return measure(row, daemon)
+        return meets(row, daemon)
 
 
 def main() -> None:
@@ -249,9 +266,10 @@ def main() -> None:
     with tensord.launch(arrays="torch") as store:
         for name in SCHEMAS:
             work = Workload(name, store)
-            met += [measure(gather_row(work, where), store.pid) for where in work.indices]
+            met += [meets(gather_row(work, where), store.pid) for where in work.indices]
             for row in (replay_row, loader_row):  # these have no target
                 measure(row(work), store.pid)
+        measure(floor_row(work), store.pid)
         met += [measure_bandwidth(work), measure_passing(work, store.pid)]
     print(f"\n{met.count(False)} of {len(met)} targets missed.")
 

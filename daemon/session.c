@@ -33,8 +33,11 @@ tensord_status serve_budget(struct request *request) {
         pool_raise_limit(server->pools[TENSORD_CPU], wanted);
     int64_t limit = pool_usage(server->pools[TENSORD_CPU]).limit;
     if (limit < wanted)
-        return FAIL(TENSORD_E_FULL, "asked for a budget of %s, but this daemon was started with %s",
-                    BYTES(wanted), BYTES(limit));
+        return FAIL(
+            TENSORD_E_FULL,
+            "asked for a budget of %s, but this daemon was started with %s; ask for less, or "
+            "restart it with a larger --memory",
+            BYTES(wanted), BYTES(limit));
     write_int(&request->writer, limit);
     return TENSORD_OK;
 }

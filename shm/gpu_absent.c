@@ -3,7 +3,10 @@
 
 #pragma GCC diagnostic ignored "-Wunused-parameter"
 
-#define ABSENT FAIL(TENSORD_E_DEVICE, "this tensord was built without the CUDA toolkit (nvcc)")
+#define ABSENT                                                                                     \
+    FAIL(TENSORD_E_DEVICE,                                                                         \
+         "this tensord was built without the CUDA toolkit; put nvcc 12 or later on $PATH, and "    \
+         "build it again (for pip, with --force-reinstall --no-cache-dir)")
 
 bool gpu_is_usable(void) { return false; }
 tensord_status gpu_uuid_of(int device, struct gpu_uuid *uuid) { return ABSENT; }

@@ -79,7 +79,11 @@ static tensord_status resolve(PFN_cuGetProcAddress_v12000 find, const char *name
 
 static tensord_status load_driver(void) {
     void *library = dlopen("libcuda.so.1", RTLD_NOW);
-    if (!library) return FAIL(TENSORD_E_DEVICE, "there is no CUDA driver: %s", dlerror());
+    if (!library)
+        return FAIL(TENSORD_E_DEVICE,
+                    "there is no CUDA driver (%s); install NVIDIA's, give a container its GPUs, or "
+                    "leave out device= and pin_memory= to stay on the host",
+                    dlerror());
     PFN_cuGetProcAddress_v12000 find =
         (PFN_cuGetProcAddress_v12000)dlsym(library, "cuGetProcAddress_v2");
     if (!find) return FAIL(TENSORD_E_DEVICE, "the CUDA driver is older than CUDA 12");
@@ -315,14 +319,19 @@ tensord_status gpu_finish(void) {
 }
 
 // Only the default stream is sure to be the same stream when its handle is the same.
-static tensord_status follow(struct gpu *gpu, CUstream stream) {
+static bool is_behind(const struct gpu *gpu, CUstream stream) {
     CUstream last = gpu->last_stream;
-    if (last && (last != CU_STREAM_LEGACY || (stream && stream != last)))
-        TRY_CUDA(cuStreamWaitEvent, stream, gpu->launched, 0);
+    return last && (last != CU_STREAM_LEGACY || (stream && stream != last));
+}
+
+static tensord_status follow(struct gpu *gpu, CUstream stream) {
+    if (is_behind(gpu, stream)) TRY_CUDA(cuStreamWaitEvent, stream, gpu->launched, 0);
     return TENSORD_OK;
 }
 
 tensord_status gpu_follow(int device, void *stream) {
+    TRY(check_device(device));
+    if (!is_behind(&gpus[device], stream)) return TENSORD_OK;
     WITH_CONTEXT(device);
     return follow(gpu, stream);
 }

@@ -73,7 +73,8 @@ static tensord_status adopt(struct call *call, struct grant *grant) {
         mapping,
         grant->id,
         call->epoch,
-        !is_new};
+        !is_new,
+        mapping->device && (call->op == OP_SAMPLE || call->op == OP_ROWS || call->op == OP_CELLS)};
     struct held_block **listed = tsearch(block, &store->blocks, by_range);
     if (!listed || (*listed != block && try_ref(&(*listed)->storage))) {
         free(block);

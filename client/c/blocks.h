@@ -10,7 +10,8 @@ struct held_block {
     struct mapping *mapping;
     uint64_t hold_id, epoch;
     atomic_bool is_published; // other processes may reach it
-    atomic_int pinned_by;     // the device through whose context it is pinned
+    bool is_of_buffer;    // a replay buffer on a GPU has it too, so giving it back frees nothing
+    atomic_int pinned_by; // the device through whose context it is pinned
     struct held_block *next_dropped;
 };
 

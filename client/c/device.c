@@ -180,12 +180,18 @@ static tensord_status plan_move(struct node *leaf, void *context, struct node **
     return TENSORD_OK;
 }
 
+// Below this size, the driver copies to its own pinned buffer sooner than it could pin and unpin.
+static tensord_status pin_if_large(struct node *leaf, void *placing) {
+    enum { WORTH_PINNING = 1 << 20 };
+    return leaf_bytes(leaf) < WORTH_PINNING ? TENSORD_OK : pin_leaf(leaf, placing);
+}
+
 // The pinned blocks outlast the copies, since the reaper waits for those before it lets go.
 tensord_status device_start_upload(tensord_store *store, int device, struct node **tree) {
     AUTO_PLAN struct plan plan = local_plan(store);
     AUTO_NODE struct node *moved = NULL;
     TRY(tree_map(*tree, plan_move, &(struct placing){store, device, &plan}, &moved));
-    TRY(tree_visit(*tree, pin_leaf, &(struct placing){store, device}));
+    TRY(tree_visit(*tree, pin_if_large, &(struct placing){store, device}));
     TRY(local_place(store, &plan, false));
     TRY(local_start_uploads(store, &plan));
     node_replace(tree, node_take(&moved));

@@ -7,11 +7,38 @@
 #define BACKLOG_BYTES (INT64_C(256) << 20)
 #define IDLE_NANOSECONDS INT64_C(1000000000)
 #define NAP_NANOSECONDS INT64_C(100000000)
+#define LINGER_NANOSECONDS INT64_C(1000000)
+
+static void wait_for(tensord_store *store, pthread_cond_t *event, int64_t nanoseconds) {
+    int64_t end = host_now() + nanoseconds;
+    struct timespec time = {end / 1000000000, end % 1000000000};
+    pthread_cond_clockwait(event, &store->lock, CLOCK_MONOTONIC, &time);
+}
 
 static void nap(tensord_store *store, pthread_cond_t *until) {
-    int64_t end = host_now() + NAP_NANOSECONDS;
-    struct timespec time = {end / 1000000000, end % 1000000000};
-    pthread_cond_clockwait(until, &store->lock, CLOCK_MONOTONIC, &time);
+    wait_for(store, until, NAP_NANOSECONDS);
+}
+
+static int64_t bytes_freed_by(const struct held_block *block) {
+    return block->is_of_buffer ? 0 : block->storage.size;
+}
+
+static bool is_behind(const struct reaper *reaper, bool wholly) {
+    return wholly ? reaper->dropped != NULL : reaper->bytes > BACKLOG_BYTES;
+}
+
+// Pinned memory is worth having back while it is still in the cache.
+static bool is_pressed(const struct reaper *reaper) {
+    return reaper->awaiters || reaper->bytes > BACKLOG_BYTES / 2 ||
+           (reaper->dropped && reaper->dropped->pinned_by);
+}
+
+// Lets drops gather. A round for each would cost the program a wake-up, and the driver's locks.
+static void linger(tensord_store *store) {
+    struct reaper *reaper = &store->reaper;
+    reaper->is_lingering = true;
+    if (!is_pressed(reaper)) wait_for(store, &reaper->has_work, LINGER_NANOSECONDS);
+    reaper->is_lingering = false;
 }
 
 // With the lock held. The blocks stay listed meanwhile, so that a fork finds them.
@@ -33,7 +60,7 @@ static void reap_dropped(tensord_store *store) {
     *link = NULL;
     for (struct held_block *next; batch; batch = next) {
         next = batch->next_dropped;
-        reaper->bytes -= batch->storage.size;
+        reaper->bytes -= bytes_freed_by(batch);
         block_release(batch);
         store->uses--; // the block's; this thread has its own
         store->refs--;
@@ -69,6 +96,7 @@ static void *reap(void *argument) {
         bool has_idle = !reaper->pauses && unmap_idle(store, store->closed);
         if (reaper->dropped && !reaper->pauses) {
             reap_dropped(store);
+            linger(store);
             busy = host_now();
         } else if (has_idle || reaper->pauses ||
                    (!store->closed && host_now() - busy < IDLE_NANOSECONDS)) {
@@ -121,8 +149,8 @@ void reaper_unlock(tensord_store *store) {
 void reaper_add(tensord_store *store, struct held_block *block) {
     block->next_dropped = store->reaper.dropped;
     store->reaper.dropped = block;
-    store->reaper.bytes += block->storage.size;
-    rouse(store);
+    store->reaper.bytes += bytes_freed_by(block);
+    if (!store->reaper.is_lingering || is_pressed(&store->reaper)) rouse(store);
 }
 
 void reaper_forget(tensord_store *store) {
@@ -139,17 +167,19 @@ void reaper_forget(tensord_store *store) {
 void reaper_catch_up(tensord_store *store, bool wholly) {
     struct reaper *reaper = &store->reaper;
     pthread_mutex_lock(&store->lock);
-    if (reaper->pauses || reaper->bytes <= (wholly ? 0 : BACKLOG_BYTES)) {
+    if (reaper->pauses || !is_behind(reaper, wholly)) {
         pthread_mutex_unlock(&store->lock);
         return;
     }
     void *paused = runtime_pause();
+    reaper->awaiters++;
     rouse(store);
     // The round under way may have begun before the last drop, but the next has not.
     uint64_t enough = reaper->rounds + 2;
-    while (reaper->bytes > (wholly ? 0 : BACKLOG_BYTES) && reaper->rounds < enough &&
-           reaper->is_running && !reaper->pauses)
+    while (is_behind(reaper, wholly) && reaper->rounds < enough && reaper->is_running &&
+           !reaper->pauses)
         nap(store, &reaper->progress);
+    reaper->awaiters--;
     pthread_mutex_unlock(&store->lock);
     runtime_resume(paused);
 }

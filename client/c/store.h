@@ -14,8 +14,8 @@ struct reaper {
     struct held_block *dropped; // newest first
     int64_t bytes;
     uint64_t rounds;
-    int pauses;
-    bool is_running, is_in_driver;
+    int pauses, awaiters;
+    bool is_running, is_in_driver, is_lingering;
     pthread_cond_t has_work, progress;
 };
 #define REAPER_AT_REST                                                                             \

@@ -18,39 +18,6 @@ tensord_status destination_check(const struct destination *destination) {
     return needs_gpu ? gpu_uuid_of(destination->device, &exists) : TENSORD_OK;
 }
 
-tensord_status extras_add(struct node **extras, const char *name, tensord_dtype dtype,
-                          const struct shape *shape, struct node **leaf) {
-    AUTO_NODE struct node *made = NULL;
-    if (!*extras) TRY(dict_new(0, NULL, NULL, extras));
-    TRY(leaf_new(dtype, shape->ndim, shape->sizes, NULL, &made));
-    struct storage *storage = storage_on_heap(leaf_bytes(made));
-    if (!storage) return FAIL_NOMEM();
-    leaf_place(made, storage, storage->data);
-    storage_unref(storage);
-    *leaf = made;
-    return dict_put(extras, name, made);
-}
-
-tensord_status tensord_extra(tensord_value *batch, const char *name, tensord_array *array) {
-    struct node *leaf = batch->extras ? dict_find(batch->extras, name) : NULL;
-    if (!leaf) return FAIL(TENSORD_E_KEY, "this TensorDict has no %s", QUOTED(name));
-    *array = array_of(node_ref(leaf));
-    return TENSORD_OK;
-}
-
-tensord_status tensord_set_extra(tensord_value *batch, const char *name,
-                                 const tensord_array *array) {
-    AUTO_NODE struct node *given = NULL;
-    struct node *leaf = NULL;
-    TRY(leaf_of(array, &given));
-    struct shape shape = shape_from(given->ndim, given->shape);
-    AUTO_NODE struct node *extras = batch->extras ? node_ref(batch->extras) : NULL;
-    TRY(extras_add(&extras, name, given->dtype, &shape, &leaf));
-    TRY(local_read(batch->store, array, given->dtype, leaf->data));
-    node_replace(&batch->extras, node_take(&extras));
-    return TENSORD_OK;
-}
-
 tensord_status order_finish(struct order *order, bool waits, bool *is_there) {
     *is_there = waits || call_is_answered(order->call);
     return *is_there ? call_finish(&order->call) : TENSORD_OK;
@@ -140,6 +107,7 @@ static tensord_status await_first(tensord_stream *stream) {
     stream->ahead = is_wasted ? 0 : 2 * stream->ahead + 1;
     if (stream->ahead > stream->most_ahead) stream->ahead = stream->most_ahead;
 
+    if (stream->count > 1 && order_at(stream, 0)->batch) return TENSORD_OK; // upload_next orders
     tensord_status status = order_up_to(stream, stream->ahead + 1);
     if (!status) status = collect_first(stream, true);
     if (!status || is_callers(status)) return status;
@@ -148,6 +116,13 @@ static tensord_status await_first(tensord_stream *stream) {
     stream->most_ahead /= 2; // in case the lead is what fills the store
     TRY(add_order(stream));
     return collect_first(stream, true);
+}
+
+// The next upload runs while the caller works on this batch. It asks the daemon for blocks, so it
+// comes before a new order, which it would have to wait behind. A failure comes up again in turn.
+static void upload_next(tensord_stream *stream) {
+    if (collect_first(stream, false) || order_up_to(stream, stream->ahead))
+        drop_orders(stream, false);
 }
 
 static tensord_status take(tensord_stream *stream, tensord_value **batch) {
@@ -160,9 +135,7 @@ static tensord_status take(tensord_stream *stream, tensord_value **batch) {
     stream->count--;
     stream->left--;
     if (stream->kind->taken) stream->kind->taken(stream);
-    // The next upload runs while the caller works on this batch. A failure comes up again in turn.
-    if (uploads(&stream->destination) && stream->count && collect_first(stream, false))
-        drop_orders(stream, false);
+    if (uploads(&stream->destination) && stream->count) upload_next(stream);
     return TENSORD_OK;
 }
 

@@ -4,7 +4,7 @@
 // of a fork, or has failed, is dropped and ordered again when it is needed.
 #pragma once
 
-#include "client/c/value.h"
+#include "client/c/extras.h"
 
 enum { MAX_AHEAD = 128 };
 
@@ -62,6 +62,3 @@ tensord_status destination_await(const struct destination *to);
 int stream_depth(int64_t batch_bytes);
 // For the kinds whose orders are calls: waits for the reply, or without `waits` only looks.
 tensord_status order_finish(struct order *order, bool waits, bool *is_there);
-// Adds a new contiguous leaf on the heap to a dict of extras, which may be NULL as yet.
-tensord_status extras_add(struct node **extras, const char *name, tensord_dtype dtype,
-                          const struct shape *shape, struct node **leaf);

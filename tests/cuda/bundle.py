@@ -8,7 +8,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 SOURCES = (
-    "tests/gpu tests/support.py tests/replay_model.py "
+    "tests/gpu tests/support.py tests/replay_model.py tests/test_protocol.py "
     "bench/gpu.py bench/harness.py examples/gpu_batches.py"
 )
 # The benchmark's peer and what it imports, all pure Python.

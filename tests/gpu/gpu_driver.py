@@ -5,6 +5,7 @@ No context stays current between calls, so tensord cannot lean on one.
 
 import ctypes
 import functools
+from contextlib import contextmanager
 from ctypes import POINTER, byref, c_int, c_int32, c_int64, c_size_t, c_uint64, c_void_p
 
 import numpy as np
@@ -84,6 +85,23 @@ class Stream:
         """Queues what stands for a 200 ms kernel."""
         usleep = ctypes.cast(ctypes.CDLL(None).usleep, c_void_p)
         call("cuLaunchHostFunc", c_void_p(self.handle), usleep, c_void_p(200_000))
+
+    @contextmanager
+    def held_up(self):
+        """Nothing that is queued inside the block runs before its end."""
+        libc, semaphore = ctypes.CDLL(None), (c_uint64 * 4)()
+        libc.sem_init(semaphore, 0, 0)
+        call(
+            "cuLaunchHostFunc",
+            c_void_p(self.handle),
+            ctypes.cast(libc.sem_wait, c_void_p),
+            semaphore,
+        )
+        try:
+            yield
+        finally:
+            libc.sem_post(semaphore)
+            self.synchronize()
 
     def copy(self, to, source, size, kind="DtoD"):
         _copy(kind, to, source, size, self.handle)

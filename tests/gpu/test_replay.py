@@ -39,6 +39,17 @@ def test_samples_and_their_weights_are_on_the_gpu(store):
         np.testing.assert_allclose(download(batch.weights), 1 / (batch.ids + 1), 1e-6)
 
 
+@pytest.mark.hardware
+def test_sampling_a_large_buffer_does_not_wait_for_the_gpu(store, streams):
+    buffer = store.replay_buffer(None, 300, device=GPU)
+    buffer.add({"x": np.full(MIB, 7, np.uint8)})
+    with tensord.stream(streams[0].handle):
+        batches = [buffer.sample(1)]  # the first may load the kernel, which does wait
+        with streams[0].held_up():
+            batches += [buffer.sample(1) for _ in range(4)]
+    assert all((download(batch["x"]) == 7).all() for batch in batches)
+
+
 def test_masks_priorities_and_other_dtypes_may_be_on_the_gpu(store):
     buffer = store.replay_buffer(None, 8, {"x": np.float32(0), "n": 0}, device=GPU)
     writer, numbers = buffer.writer(3), on_gpu(store, np.arange(3.0))

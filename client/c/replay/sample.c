@@ -1,6 +1,7 @@
 // Samples: one at a time, or as a stream.
 #include <math.h>
 
+#include "client/c/extras.h"
 #include "client/c/local.h"
 #include "client/c/replay/buffer.h"
 #include "client/c/rows.h"
@@ -98,10 +99,6 @@ static tensord_status read_sample(tensord_replay *replay, struct call *call,
     (*batch)->is_sample = true;
     return TENSORD_OK;
 }
-
-bool tensord_is_sample(const tensord_value *batch) { return batch->is_sample; }
-
-void tensord_mark_sample(tensord_value *batch) { batch->is_sample = true; }
 
 static tensord_status check_beta(double beta) {
     if (beta >= 0 && beta < INFINITY) return TENSORD_OK;

@@ -44,4 +44,5 @@ struct dl_exchange {
     void *older, *allocate, *export_owned;
     int (*import_owned)(struct dl_versioned *tensor, void **object);
     int (*borrow)(void *object, struct dl_tensor *tensor); // may be NULL
+    int (*current_stream)(int32_t device_type, int32_t device_id, void **stream);
 };

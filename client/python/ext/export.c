@@ -272,8 +272,13 @@ PyObject *framework_array(tensord_array *array, enum framework framework) {
     static bool torch_has_gpu;
     bool on_gpu = array->device;
     if (framework == TORCH && torch_exchange && (!on_gpu || torch_has_gpu)) {
-        struct exported *exported = export_array(
-            array, true, on_gpu ? (intptr_t)stream_of("torch_stream", array->device) : UNORDERED);
+        void *stream = NULL;
+        if (on_gpu && torch_exchange->current_stream(DLPACK_CUDA, dlpack_id(array), &stream)) {
+            tensord_array_release(array);
+            return NULL;
+        }
+        struct exported *exported =
+            export_array(array, true, on_gpu ? (intptr_t)stream : UNORDERED);
         if (!exported || torch_exchange->import_owned(&exported->versioned, &made)) return NULL;
     } else {
         AUTO_OBJECT PyObject *leaf = leaf_object(array);

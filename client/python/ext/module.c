@@ -74,8 +74,8 @@ static PyObject *set_stream(PyObject *module, PyObject *argument) {
     return PyErr_Occurred() ? NULL : PyLong_FromVoidPtr(tensord_set_stream(stream));
 }
 
-static void *ask_for_stream(const char *helper, int device) {
-    AUTO_OBJECT PyObject *handle = call_helper(helper, "(i)", device - TENSORD_CUDA(0));
+static void *ask_for_stream(int device) {
+    AUTO_OBJECT PyObject *handle = call_helper("framework_stream", "(i)", device - TENSORD_CUDA(0));
     return handle ? PyLong_AsVoidPtr(handle) : NULL;
 }
 
@@ -87,21 +87,19 @@ static int raise_late(void *error) {
 
 // A hook cannot fail, but a signal handler may raise in any Python code. If asking again works, the
 // exception was a handler's, such as Ctrl-C's, and the main thread gets it at the next chance.
-void *stream_of(const char *helper, int device) {
-    void *stream = ask_for_stream(helper, device);
+static void *framework_stream(int device) {
+    void *stream = ask_for_stream(device);
     if (!PyErr_Occurred()) return stream;
     AUTO_OBJECT PyObject *type = NULL;
     AUTO_OBJECT PyObject *traceback = NULL;
     PyObject *error = NULL;
     PyErr_Fetch(&type, &error, &traceback);
     PyErr_NormalizeException(&type, &error, &traceback);
-    stream = ask_for_stream(helper, device);
+    stream = ask_for_stream(device);
     if (PyErr_Occurred() || Py_AddPendingCall(raise_late, error)) Py_XDECREF(error);
     if (PyErr_Occurred()) PyErr_WriteUnraisable(NULL);
     return stream;
 }
-
-static void *framework_stream(int device) { return stream_of("framework_stream", device); }
 
 static void *current_stream(int device) {
     void *own = tensord_set_stream(NULL);

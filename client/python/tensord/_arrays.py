@@ -17,11 +17,8 @@ from tensord._devices import LEGACY_STREAM, dlpack_stream, framework_stream, tor
 from tensord._errors import BadIndex, BadType, BadValue, Mismatch
 from tensord._unbatched import UnbatchedTensor, is_unbatched, unwrap
 
-__all__ = [
-    "UnbatchedTensor",
-    "framework_stream",
-    "torch_stream",
-]  # the extension calls these through this module
+# The extension calls these through this module.
+__all__ = ["UnbatchedTensor", "framework_stream"]
 
 FRAMEWORKS = ("numpy", "torch", "jax")
 NUMPY, TORCH, JAX = range(3)
