@@ -29,8 +29,7 @@ static bool is_behind(const struct reaper *reaper, bool wholly) {
 
 // Pinned memory is worth having back while it is still in the cache.
 static bool is_pressed(const struct reaper *reaper) {
-    return reaper->awaiters || reaper->bytes > BACKLOG_BYTES / 2 ||
-           (reaper->dropped && reaper->dropped->pinned_by);
+    return reaper->awaiters || reaper->bytes > BACKLOG_BYTES / 2 || reaper->has_pinned;
 }
 
 // Lets drops gather. A round for each would cost the program a wake-up, and the driver's locks.
@@ -45,6 +44,7 @@ static void linger(tensord_store *store) {
 static void reap_dropped(tensord_store *store) {
     struct reaper *reaper = &store->reaper;
     struct held_block *batch = reaper->dropped;
+    reaper->has_pinned = false;
     pthread_mutex_unlock(&store->lock);
     // After any other failure the context is dead, and its work with it.
     bool finished = gpu_finish() != TENSORD_E_CONFLICT;
@@ -150,6 +150,7 @@ void reaper_add(tensord_store *store, struct held_block *block) {
     block->next_dropped = store->reaper.dropped;
     store->reaper.dropped = block;
     store->reaper.bytes += bytes_freed_by(block);
+    store->reaper.has_pinned |= block->pinned_by != 0;
     if (!store->reaper.is_lingering || is_pressed(&store->reaper)) rouse(store);
 }
 

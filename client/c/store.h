@@ -16,6 +16,7 @@ struct reaper {
     uint64_t rounds;
     int pauses, awaiters;
     bool is_running, is_in_driver, is_lingering;
+    bool has_pinned; // among the blocks dropped since the last round began
     pthread_cond_t has_work, progress;
 };
 #define REAPER_AT_REST                                                                             \
