@@ -40,6 +40,15 @@ def footprint(pid):
     return len(os.listdir(f"/proc/{pid}/fd")), sum("memfd:tensord" in line for line in maps)
 
 
+def held(stats):
+    """What the daemon holds for anyone but the client that asks."""
+    kinds = ("used_bytes", "resident_bytes", "blocks", "tickets", "waiting")
+    return {kind: stats[kind] for kind in kinds} | {
+        "clients": len(stats["clients"]) - 1,
+        "gpu bytes": sum(gpu["resident_bytes"] for gpu in stats["gpus"]),
+    }
+
+
 class Conductor:
     def __init__(self, folder, devices, seed):
         self.folder, self.devices, self.seed = Path(folder), devices, seed
@@ -50,6 +59,20 @@ class Conductor:
         options = "--memory", "4GiB", "--gpu-memory", "1GiB", "--ticket-seconds", "2"
         self.daemon = start_daemon(str(self.folder / "s"), *options)
         self.idle = footprint(self.daemon.pid)
+        if "cuda" in devices:
+            self._count_driver_as_idle()
+
+    def _count_driver_as_idle(self):
+        """A real driver opens descriptors of its own, for good."""
+        socket = self.daemon.socket
+        in_child(lambda: tensord.connect(socket).tensordict({"x": 0}, device="cuda"))
+        with tensord.connect(socket) as store:
+            wait_until(lambda: not any(held(store.stats()).values()))
+            self.idle = self._own_footprint(store.stats())
+
+    def _own_footprint(self, stats):
+        """Less the one client, and the segments, which stay since clients keep their mappings."""
+        return [count - stats["segments"] - 1 for count in footprint(self.daemon.pid)]
 
     def begin(self, fills_logs=False):
         shutil.rmtree(self.folder / "files", ignore_errors=True)
@@ -164,18 +187,14 @@ class Conductor:
         in_child(self._check_empty)
 
     def _check_empty(self):
-        """Segments stay, with no pages in them, since clients keep their mappings."""
         store = tensord.connect(self.daemon.socket)
 
         def left():
             stats = store.stats()
-            kinds = ("used_bytes", "resident_bytes", "blocks", "tickets", "waiting")
-            descriptors, mappings = footprint(self.daemon.pid)
-            return {kind: stats[kind] for kind in kinds} | {
-                "clients": len(stats["clients"]) - 1,
-                "gpu bytes": sum(gpu["resident_bytes"] for gpu in stats["gpus"]),
-                "descriptors": descriptors - self.idle[0] - stats["segments"] - 1,
-                "mappings": mappings - self.idle[1] - stats["segments"] - 1,
+            descriptors, mappings = self._own_footprint(stats)
+            return held(stats) | {
+                "descriptors": descriptors - self.idle[0],
+                "mappings": mappings - self.idle[1],
             }
 
         wait_until(lambda: not any(left().values()), lambda: f"left over: {left()}")

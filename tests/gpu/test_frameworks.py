@@ -1,6 +1,7 @@
 """torch, CuPy and jax, which cannot run on the stand-in."""
 
 import os
+import time
 
 import numpy as np
 import pytest
@@ -80,6 +81,20 @@ def test_a_dropped_tensor_is_not_reused_under_a_torch_kernel(torch, torch_store)
     torch.cuda.synchronize()
     assert seen.tolist() == PICKED
     del kept
+
+
+def test_a_graph_is_captured_while_batches_are_dropped(torch, torch_store):
+    td = put_table(torch_store)
+    batches, graph = [td[[row]] for row in range(20)], torch.cuda.CUDAGraph()
+    ids = td["id"]
+    with torch_store.reclaiming_paused(), torch.cuda.graph(graph):
+        while batches:
+            del batches[0]
+            time.sleep(0.002)  # time enough to be reclaimed, were it not paused
+        total = ids.sum()
+    td["id"].fill_(2)
+    graph.replay()
+    assert total.item() == 2 * ROWS
 
 
 def test_readonly_leaves_reach_torch_as_copies(torch, torch_store):

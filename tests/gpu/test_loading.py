@@ -97,7 +97,6 @@ def test_an_upload_comes_before_reads_on_any_stream(store, streams, source, read
             assert (download(batch["wide"], streams[reader]) == batch.ids[:, None]).all()
 
 
-@pytest.mark.standin
 def test_leaves_that_are_large_enough_to_be_pinned_arrive_whole(store):
     rows = np.arange(12, dtype=np.uint8)
     store.put("large", {"id": rows, "image": rows[:, None].repeat(1 << 20, 1)}, [12])
@@ -106,6 +105,7 @@ def test_leaves_that_are_large_enough_to_be_pinned_arrive_whole(store):
         assert download(batch["id"]).tolist() == batch.ids.tolist()
 
 
+@pytest.mark.standin
 def test_uploads_do_not_wait_for_the_compute_stream(store):
     # In a new process, where nothing waits for the device to give an earlier test's blocks back.
     code = """
