@@ -30,17 +30,12 @@ tensord_status read_rules(struct reader *reader, struct rules *rules) {
     return read_check(&list, "rules");
 }
 
-static bool keys_equal(tensord_key a, tensord_key b) {
-    while (*a && *b && strcmp(*a, *b) == 0) a++, b++;
-    return !*a && !*b;
-}
-
 bool rules_equal(const struct rules *a, const struct rules *b) {
     size_t same = 0;
     for (const tensord_key_rule *own = a->items; own < a->items + a->count; own++)
         for (const tensord_key_rule *other = b->items; other < b->items + b->count; other++)
             if (own->kind == other->kind && own->frames == other->frames &&
-                keys_equal(own->key, other->key) && keys_equal(own->base, other->base)) {
+                key_equals(own->key, other->key) && key_equals(own->base, other->base)) {
                 same++;
                 break;
             }
