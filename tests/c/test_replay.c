@@ -294,6 +294,38 @@ static void writers_and_streams_outlive_their_buffer_and_store(void **state) {
     await_resources(resources);
 }
 
+static void a_sample_outlasts_emptying_and_its_clone_can_be_made_one(void **state) {
+    (void)state;
+    tensord_replay *replay = replay_with(TENSORD_SAMPLE_OLDEST, 1);
+    tensord_writer *writer = writer_of(replay, 0);
+    tensord_replay_settings settings;
+    int device = -1;
+    assert_ok(tensord_replay_describe(replay, &settings, &device));
+    assert_true(settings.capacity == CAPACITY && settings.max_samples == 1);
+    assert_int_equal(device, TENSORD_CPU);
+
+    tensord_value *batch = NULL;
+    tensord_value *clone = NULL;
+    add_steps(writer, 5, 10);
+    assert_ok(tensord_replay_sample(replay, &(tensord_sample_options){2}, &batch));
+    assert_ok(tensord_replay_empty(replay));
+    assert_int_equal(stats_of(replay).length, 0);
+    ASSERT_HOLDS(batch, "reward", double, 5, 6);
+
+    int64_t ids[] = {7, 9};
+    assert_ok(tensord_clone(batch, &clone));
+    assert_true(tensord_is_sample(batch) && !tensord_is_sample(clone));
+    assert_ok(tensord_set_extra(clone, "ids", &VECTOR(TENSORD_INT64, 2, ids)));
+    tensord_mark_sample(clone);
+    ids[0] = 0;
+    assert_true(tensord_is_sample(clone));
+    ASSERT_HOLDS(clone, "ids", int64_t, 7, 9);
+    tensord_free(clone);
+    tensord_free(batch);
+    tensord_writer_close(writer);
+    tensord_replay_close(replay);
+}
+
 #define WITH_STORE(function) cmocka_unit_test_setup_teardown(function, set_up, tear_down)
 
 int main(void) {
@@ -303,6 +335,7 @@ int main(void) {
         WITH_STORE(what_is_refused_sets_and_adds_nothing),
         WITH_STORE(threads_share_a_writer_under_a_limit),
         WITH_STORE(a_ring_that_is_scribbled_on_harms_no_other),
+        WITH_STORE(a_sample_outlasts_emptying_and_its_clone_can_be_made_one),
         TEST(writers_and_streams_outlive_their_buffer_and_store),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
