@@ -36,9 +36,10 @@ static tensord_status run_step(struct task *task, const struct step *step, int64
 static tensord_status read_derive(struct request *request, struct task *task) {
     struct reader sources = read_list(&request->arguments);
     while (sources.left) {
+        const struct node *first = task->sources.count ? task->sources.nodes[0] : NULL;
         struct node *source = NULL;
-        TRY(read_source(request, &sources, task->sources.count ? task->sources.nodes[0] : NULL,
-                        &source));
+        TRY(first && next_is_shifted(sources) ? read_shifted(&sources, first, &source)
+                                              : read_source(request, &sources, first, &source));
         TRY(node_list_add(&task->sources, source));
     }
     struct reader steps = read_list(&request->arguments);

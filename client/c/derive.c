@@ -5,7 +5,7 @@
 #include "client/c/intake.h"
 #include "tensor/join.h"
 
-enum { MAX_SPELLED_ENTRIES = MAX_FRAME / (2 * TENSORD_MAX_NAME) };
+enum { SPELLED_BYTES = 2 * TENSORD_MAX_NAME, SHIFTED_BYTES = 16 }; // of an entry, at most
 
 void own_index_free(struct own_index *own) {
     for (int at = 0; at < own->index.count; at++) node_drop(&own->items[at].array);
@@ -42,8 +42,7 @@ static tensord_status mark_view(struct node *leaf, void *context) {
 tensord_status derive_request(tensord_store *store, const struct snapshot *sources, size_t count,
                               const struct step *step, struct call **call) {
     TRY(call_new(store, OP_DERIVE, 2, call));
-    write_list(&(*call)->writer, count);
-    for (size_t at = 0; at < count; at++) write_source(*call, &sources[at]);
+    write_sources(*call, sources, count);
     write_list(&(*call)->writer, 1);
     write_step(&(*call)->writer, step, &(*call)->blocks);
     return TENSORD_OK;
@@ -266,9 +265,11 @@ static tensord_status join(enum step_kind kind, tensord_value *const *parts, siz
         if (at && !source->kept && source[-1].kept && source[-1].node == source->node)
             source->kept = hold_ref(source[-1].kept);
         if (parts[at]->store == store) TRY(value_keep(parts[at], source));
-        if (!source->kept && !on_gpu(source->node) &&
-            (spelled += node_weight(source->node).entries) > MAX_SPELLED_ENTRIES)
-            TRY(snapshot_keep(store, source));
+        if (source->kept || on_gpu(source->node)) continue;
+        int64_t each = at && is_shifted(source->node, nodes[0]) ? SHIFTED_BYTES : SPELLED_BYTES;
+        int64_t bytes = each * node_weight(source->node).entries;
+        if (spelled + bytes > MAX_FRAME) TRY(snapshot_keep(store, source));
+        else spelled += bytes;
     }
     return derive_by_copying(store, sources.items, count, &step, result);
 }
