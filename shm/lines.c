@@ -5,10 +5,10 @@
 #include "shm/convert.h"
 
 enum {
-    PREFETCH_ROWS = 32,    // about as many misses as a core keeps in flight
-    PREFETCH_BYTES = 256,  // of a wide row; the hardware follows from there
-    WHOLE_PREFETCH = 1024, // a row up to this is over before the hardware notices it
-    PREFETCH_DISTANCE = 8192,
+    PREFETCH_ROWS = 32,       // about as many misses as a core keeps in flight
+    PREFETCH_DISTANCE = 4096, // in bytes of wide rows
+    PREFETCH_WHOLE = 2048,    // a row up to this is over before the hardware notices it
+    PREFETCH_HEAD = 256,      // of a longer one; the hardware follows from there
 };
 
 #define INLINE static inline __attribute__((always_inline))
@@ -55,7 +55,7 @@ INLINE void narrow_line(struct line line, int64_t bound, bool ragged) {
 
 static void wide_line(const struct line *line) {
     int64_t ahead = 1 + PREFETCH_DISTANCE / line->width;
-    int64_t head = line->width <= WHOLE_PREFETCH ? line->width : PREFETCH_BYTES;
+    int64_t head = line->width <= PREFETCH_WHOLE ? line->width : PREFETCH_HEAD;
     for (int64_t at = 0; at < line->count; at++) {
         if (line->rows && at + ahead < line->count)
             for (int64_t offset = 0; offset < head; offset += 64)
