@@ -4,6 +4,7 @@ A job sets itself up for a size, and gives the part that is timed.
 """
 
 import gc
+import random
 import re
 import resource
 import time
@@ -94,6 +95,13 @@ def _(store: Store, count: int, stack: ExitStack) -> Work:
 def _(store: Store, count: int, stack: ExitStack) -> Work:
     td = store.tensordict(leaves(count), [2])
     keys = list(td.keys())
+    return lambda: [td.del_(key) for key in keys]
+
+
+@job("keys: delete in a random order", 500)
+def _(store: Store, count: int, stack: ExitStack) -> Work:
+    td = store.tensordict(leaves(count), [2])
+    keys = random.Random(0).sample(list(td.keys()), count)
     return lambda: [td.del_(key) for key in keys]
 
 

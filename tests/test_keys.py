@@ -1,6 +1,7 @@
 """Getting, setting and regrouping keys, on unnamed and on attached handles."""
 
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -228,6 +229,24 @@ def levels_of(model):
     for entry in model.values():
         if isinstance(entry, dict):
             yield from levels_of(entry)
+
+
+def test_single_edits_by_threads_and_connections_are_all_kept(store):
+    root = store.put("x", {"n": {"m": {}}})
+
+    def edit(number, inner):
+        for step in range(300):
+            inner[f"{number}.{step}"] = np.array(step)
+            assert inner[f"{number}.{step}"] == step
+            if step % 3:
+                del inner[f"{number}.{step - 1}"]
+
+    with tensord.connect(store.socket) as other, ThreadPoolExecutor(4) as threads:
+        handles = [root["n", "m"], root["n", "m"], store["x"]["n"]["m"], other["x"]["n", "m"]]
+        list(threads.map(edit, range(4), handles))
+        expected = {f"{number}.{step}": step for number in range(4) for step in range(2, 300, 3)}
+        for inner in (*handles, store["x"]["n", "m"]):
+            assert dict(as_lists(inner)) == expected
 
 
 def test_keys_set_one_by_one_cannot_outgrow_a_message(store):
