@@ -117,6 +117,17 @@ def test_a_commit_may_change_one_key(store, raw):
     assert raw.call("derive", [before], [["clone"]])[0][1][0][2] == ["x"]
 
 
+def test_a_source_may_be_the_first_one_shifted(raw):
+    (block,) = raw.call("reserve", [256])
+    raw.array(["int64", [32], None, block, 0, 0])[:] = range(32)
+    first = tree_of(["int64", [2], [2], block, 0, 0])
+    ((_, rows),) = raw.derive([first, [0, 8], [0, 232]], ["stack", 0])
+    assert rows == [[0, 2], [1, 3], [29, 31]]
+    for wrong in ([0, 240], [0, 4], [0, -8], [0], [0, 8, 8], [0, "x"]):
+        assert raw.attempt("derive", [first, wrong], [["stack", 0]])[0] == E_PROTOCOL
+    assert raw.attempt("derive", [[0, 8]], [])[0] == E_PROTOCOL
+
+
 def test_index_mask_split_and_stack(store, raw):
     (block,) = raw.call("reserve", [48])
     leaf = ["int64", [6], None, block, 0, 0]

@@ -141,6 +141,9 @@ static void stacks(void) {
     MAKE(tensord_stack, parts, 2, 1);
     MAKE(tensord_cat, parts, 2, 0);
     MAKE(tensord_maybe_dense_stack, parts, 2, 0);
+    tensord_value *rows[] = {GIVEN(tensord_take, parts[0], &TENSORD_AT(0), 1),
+                             GIVEN(tensord_take, parts[0], &TENSORD_AT(1), 1)};
+    MAKE(tensord_stack, rows, 2, 0);
 }
 
 static tensord_value *uneven_stack(void) {
