@@ -1,6 +1,7 @@
-"""`make bench`: prints Markdown tables, and draws the README's chart if it has timed all its rows.
+"""`make bench`: prints Markdown tables, and draws the README's chart.
 
-Arguments pick the rows that have all those words. "chart" picks the chart's.
+Arguments name suites, and pick the rows that have all the other words. Of such runs, only "chart"
+draws the chart, and times just its rows.
 """
 
 import argparse
@@ -33,6 +34,7 @@ import model
 import readers
 import replay
 import replay_peers
+import sweep
 import tensord
 import training
 from harness import Row, duration, measure, print_header, status_number
@@ -149,6 +151,7 @@ def main() -> None:
     words = arguments.words
     parts = {suite: partial(run_suite, suite) for suite in SUITES} | {
         "training": lambda words: Results(ratios=apart(training.measure, words, path=[TORCHRL])),
+        "sweep": lambda words: Results(sweep.measure(words, arguments.c_program)),
         "crowds": lambda _: Results(crowds.measure()),
         "growth": lambda _: Results(growth.measure()),
         "c": lambda _: from_c(arguments.c_program),
@@ -162,7 +165,7 @@ def main() -> None:
         results.add(parts[name](row_words))
         took.append(f"{name} {time.perf_counter() - start:.0f} s")
     print(f"{results.missed} targets missed. Time taken: {', '.join(took)}.")
-    if "chart" in words or all((bar.name, bar.peer) in results.ratios for bar in chart.BARS):
+    if not words or "chart" in words:
         chart.draw(results.ratios)
         print(f"The chart is in {chart.PATH}")
 
