@@ -2,12 +2,11 @@
 
 #include "daemon/rehearsal.h"
 #include "daemon/replay/extras.h"
-#include "shm/kernel.h"
 
 static tensord_status run_copy(struct task *task, int64_t allowance, struct runner *runner) {
     struct copying *copying = task->work;
     if (copying->plan.cost > allowance) return STATUS_DEFER;
-    kernel_run(&copying->plan, runner);
+    task_copy(task, &copying->plan, runner);
     return TENSORD_OK;
 }
 
