@@ -33,11 +33,15 @@ def segment_bytes(pid):
 
 
 def memory_touched(pid, work):
-    """The pages that a process reads or writes during `work`: a cost that load cannot change."""
+    """The pages that a process reads or writes during `work`: a cost that load cannot change.
+
+    Those of files are left out, since any process that ends marks the libraries that it shared.
+    """
     Path(f"/proc/{pid}/clear_refs").write_text("1")
     work()
-    rollup = Path(f"/proc/{pid}/smaps_rollup").read_text()
-    return 1024 * int(re.findall(r"\nReferenced:\s+(\d+)", rollup)[0])
+    mapping = r"^[0-9a-f]+-(?:\S+ +){5}(.*)\n(?:.*\n)*?Referenced: +(\d+)"
+    mappings = re.findall(mapping, Path(f"/proc/{pid}/smaps").read_text(), re.MULTILINE)
+    return 1024 * sum(int(size) for name, size in mappings if not Path(name).is_file())
 
 
 class Cgroup:
