@@ -1,6 +1,7 @@
 #include "shm/parallel.h"
 
 #include <pthread.h>
+#include <sched.h>
 #include <signal.h>
 #include <stdatomic.h>
 
@@ -28,13 +29,32 @@ static void *take_parts(void *argument) {
     return NULL;
 }
 
-int thread_start(pthread_t *thread, void *(*function)(void *), void *argument) {
+static int start_with(const pthread_attr_t *attributes, pthread_t *thread,
+                      void *(*function)(void *), void *argument) {
     sigset_t all;
     sigset_t before;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
-    int failure = pthread_create(thread, NULL, function, argument);
+    int failure = pthread_create(thread, attributes, function, argument);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
+    return failure;
+}
+
+int thread_start(pthread_t *thread, void *(*function)(void *), void *argument) {
+    return start_with(NULL, thread, function, argument);
+}
+
+// Linux may start a thread on its creator's CPU, and leave it there for longer than a copy takes.
+static int start_elsewhere(pthread_t *thread, struct shared_loop *loop) {
+    cpu_set_t others;
+    int cpu = sched_getcpu();
+    pthread_attr_t attributes;
+    if (cpu < 0 || sched_getaffinity(0, sizeof others, &others) || pthread_attr_init(&attributes))
+        return thread_start(thread, take_parts, loop);
+    CPU_CLR((size_t)cpu, &others);
+    pthread_attr_setaffinity_np(&attributes, sizeof others, &others);
+    int failure = start_with(&attributes, thread, take_parts, loop);
+    pthread_attr_destroy(&attributes);
     return failure;
 }
 
@@ -47,8 +67,7 @@ static void run_transient(struct runner *runner, int64_t count, part_function *f
     pthread_t helpers[MAX_THREADS - 1];
     int started = 0;
     while (started + 1 < MAX_THREADS && started + 1 < cpus &&
-           started + 1 < count / PARTS_PER_THREAD &&
-           thread_start(&helpers[started], take_parts, &loop) == 0)
+           started + 1 < count / PARTS_PER_THREAD && start_elsewhere(&helpers[started], &loop) == 0)
         started++;
     take_parts(&loop);
     while (started) pthread_join(helpers[--started], NULL);
