@@ -65,11 +65,12 @@ def cases() -> Iterator[Case]:
         for density in (0.001, 0.03, 0.5, 0.99):
             yield Case(("mask",), width, leaves, density=density)
     for layout in ("strided", "permuted", "inner"):
-        operations = ("mask", "contiguous", *READS, *WRITES)
+        operations = ("contiguous", *READS, *WRITES)
         if layout == "inner":
             operations = ("gather along", *operations)
-        for width, batch in ((1, 20_000), (4, 256), (4, 20_000), (68, 256), (4_100, 64)):
-            yield Case(operations, width, 2, batch, layout=layout)
+        for width, batch in ((1, 20_000), (4, 20_000), (68, 256), (4_100, 64)):
+            yield Case(("mask", *operations), width, 2, batch, layout=layout)
+        yield Case(operations, 4, 2, layout=layout)
     for batch in (256, 20_000):
         yield Case(("assign converting", "masked fill"), batch=batch)
     for base in (small, large):
