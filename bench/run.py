@@ -43,8 +43,6 @@ from workloads import SCHEMAS, Workload
 SUITES = {"core": core, "model": model, "loading": loading, "replay": replay, "files": files}
 # TorchRL needs an older tensordict, so both have a folder of their own in the environment.
 TORCHRL = str(Path(sys.prefix, "torchrl"))
-# Importing these anew would cost each workload's process seconds.
-PRELOADED = ["torch", "torch._dynamo", "matplotlib.figure"]
 
 
 @dataclass
@@ -102,9 +100,7 @@ def run_rows(suite: str, dataset: str, words: list[str], *peer: Any) -> Results:
 def apart(call: Callable[..., Any], *arguments: Any, path: Sequence[str] = ()) -> Any:
     """In a new process, since what numpy's results cost depends on the heap's history."""
     sys.path[:0] = path  # which the child takes over
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(PRELOADED)
-    with ProcessPoolExecutor(1, context) as pool:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         result = pool.submit(call, *arguments).result()
     del sys.path[: len(path)]
     return result
