@@ -125,8 +125,11 @@ def test_a_tree_too_large_for_one_message_is_refused_and_not_named(store):
             r"batch\.ids",
         ),
         (lambda store: tensord.stack([{}, {}]), r"store\.tensordict"),
+        (lambda store: store.tensordict({"name": ["a", "b"]}), "only numbers"),
+        (lambda store: store.tensordict({"name": "a"}), "encode it"),
+        (lambda store: store.tensordict({"a": 1, "b": 2})[["a", "b"]], r"select\("),
     ],
 )
 def test_a_common_mistake_is_told_what_to_do(store, mistake, advice):
-    with pytest.raises(TypeError, match=advice):
+    with pytest.raises(tensord.Error, match=advice):
         mistake(store)

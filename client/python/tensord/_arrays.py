@@ -98,7 +98,11 @@ def refuse_array(value: Any, key: Any) -> NoReturn:
         raise BadValue(f"{_where(key)}{value.ndim} dimensions; the limit is 32")
     if hasattr(value, "dtype") and not isinstance(value, str):
         raise BadType(f"{_where(key)}unsupported dtype {value.dtype}")
-    raise BadType(f"{_where(key)}a {type(value).__name__} is not a tensor, and cannot be stored")
+    advice = "encode it as numbers, or leave it out"
+    if isinstance(value, (list, tuple)):
+        advice = "it must hold only numbers, or arrays of one shape"
+    kind = type(value).__name__
+    raise BadType(f"{_where(key)}a {kind} is not a tensor, and cannot be stored; {advice}")
 
 
 def _from_numpy(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
@@ -211,6 +215,8 @@ def index_array(item: Any) -> Any:
             raise BadIndex(f"an index must be a regular array: {error}") from None
         if array.dtype.kind in "biu" or not array.size:
             return array if array.size else array.astype(np.int64)
+        if array.dtype.kind == "U":
+            raise BadIndex(f"a list of keys is no index; use select(...), not {item!r:.80}")
     elif isinstance(item, (bool, np.bool_)):
         return np.asarray(item)
     elif hasattr(item, "__index__") and (isinstance(item, np.integer) or not hasattr(item, "ndim")):
