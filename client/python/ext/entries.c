@@ -195,6 +195,17 @@ bool set_array(Handle *self, tensord_key key, PyObject *object, const tensord_ar
     return true;
 }
 
+bool set_value(Handle *self, tensord_key key, tensord_value *entry, tensord_set_mode mode) {
+    bool is_known = self->entries.node && is_dict(self) && mode == TENSORD_SET_REPLACE;
+    if (is_known && !sync_entries(self)) return false;
+    // A replaced entry keeps its object if it turns out to be the same.
+    if (!is_known || (!key[1] && position_of(self, *key) >= 0))
+        return handle_edited(self, tensord_set(self->value, key, entry, mode));
+    CLEANUP(aside_free) struct aside aside = put_aside(self);
+    return bring_back(self, &aside, tensord_set(self->value, key, entry, mode)) ||
+           !PyErr_Occurred();
+}
+
 bool remove_entry(Handle *self, tensord_key key) {
     if (!is_dict(self)) return handle_edited(self, tensord_remove(self->value, key));
     if (!sync_entries(self)) return false;

@@ -71,7 +71,7 @@ static bool set_entry(Handle *self, PyObject *name, PyObject *object) {
     AUTO_OBJECT Keeper keeper = NULL;
     AUTO_VALUE tensord_value *entry = NULL;
     return parse_value(object, name, self->home.framework, &keeper, &entry) &&
-           handle_edited(self, tensord_set(self->value, key.parts, entry, TENSORD_SET_REPLACE));
+           set_value(self, key.parts, entry, TENSORD_SET_REPLACE);
 }
 
 static int handle_assign(Handle *self, PyObject *subscript, PyObject *object) {

@@ -195,8 +195,8 @@ static bool parse_keyed(Handle *self, PyObject *arguments, __typeof__(parse_valu
 static PyObject *merge(Handle *self, PyObject *arguments, tensord_set_mode mode) {
     CLEANUP(keyed_free) struct keyed keyed = {0};
     if (!parse_keyed(self, arguments, parse_value, &keyed)) return NULL;
-    return edited(self, keyed.key ? tensord_set(self->value, keyed.key, keyed.data, mode)
-                                  : tensord_update(self->value, keyed.data, mode));
+    if (!keyed.key) return edited(self, tensord_update(self->value, keyed.data, mode));
+    return set_value(self, keyed.key, keyed.data, mode) ? Py_NewRef(Py_None) : NULL;
 }
 
 static PyObject *update_method(Handle *self, PyObject *arguments) {

@@ -84,8 +84,6 @@ __attribute__((format(printf, 2, 3))) PyObject *fail(tensord_status status, cons
                                                      ...);
 // Calls a function of tensord._arrays, which has the slow and rare conversions.
 PyObject *call_helper(const char *name, const char *format, ...);
-// Asks a function of tensord._arrays for a stream on `device`.
-void *stream_of(const char *helper, int device);
 static inline void *stream_pointer(intptr_t handle) {
     return (void *)handle; // NOLINT(performance-no-int-to-ptr)
 }
@@ -204,6 +202,7 @@ PyObject *find_entry(Handle *self, tensord_key key);
 // A new object, whatever has been made before.
 PyObject *fetch_entry(Handle *self, tensord_key key);
 bool set_array(Handle *self, tensord_key key, PyObject *object, const tensord_array *array);
+bool set_value(Handle *self, tensord_key key, tensord_value *entry, tensord_set_mode mode);
 bool remove_entry(Handle *self, tensord_key key);
 bool rename_entry(Handle *self, tensord_key from, tensord_key to, bool safe);
 
