@@ -5,9 +5,13 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
+from torch import nn
+from torch.utils.data import BatchSampler, DataLoader, Dataset, RandomSampler
 
 import tensord
 from harness import Row, duration, measure, print_header
@@ -23,6 +27,7 @@ GPU = "cuda:0"
 BATCH = 256
 INDEX_SETS = 512
 PATIENCE = 120
+WORKERS = 8
 
 # As in workloads.py, which cannot be imported without tensordict.
 SCHEMAS: dict[str, tuple[int, dict[str, tuple[torch.dtype, tuple[int, ...]]]]] = {
@@ -120,7 +125,7 @@ def by_ids(work: Workload, draw: Callable[[], Any]) -> Callable[[Any, Any], None
     """The two sides draw differently, so a batch of ours is checked against the source."""
 
     def check(ours: list[Any], theirs: list[Any]) -> None:
-        if [(a.shape, a.device) for a in ours] != [(b.shape, b.device) for b in theirs]:
+        if [leaf.shape for leaf in ours] != [leaf.shape for leaf in theirs]:
             raise AssertionError("tensord and its peer disagree")
         batch = draw()
         assert_same(finished(batch), finished(work.gather_tensors(batch.ids)))
@@ -166,6 +171,69 @@ def loader_row(work: Workload) -> Row:
         by_ids(work, lambda: next(iter(loader))),
         batches=len(loader),
     )
+
+
+class Batches(Dataset[Tensors]):
+    """For DataLoader's fastest route: a worker fetches a whole batch at a time."""
+
+    def __init__(self, tensors: Tensors) -> None:
+        self.tensors = tensors
+
+    def __getitem__(self, rows: list[int]) -> Tensors:
+        return {
+            key: tensor.index_select(0, torch.tensor(rows)) for key, tensor in self.tensors.items()
+        }
+
+
+def trainer() -> Callable[[Iterable[Any]], list[torch.Tensor]]:
+    """Trains a small convolutional network on each batch."""
+    layers = [
+        nn.Sequential(nn.Conv2d(a, b, 3, 2, 1), nn.BatchNorm2d(b), nn.ReLU())
+        for a, b in pairwise((3, 64, 128, 256, 512))
+    ]
+    model = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, 256))
+    optimizer = torch.optim.SGD(model.to(GPU).parameters(), 0.01)
+
+    def train(batches: Iterable[Any]) -> list[torch.Tensor]:
+        for batch in batches:
+            image, label = (batch[key].to(GPU, non_blocking=True) for key in ("image", "label"))
+            with torch.autocast("cuda", torch.bfloat16):
+                pixels = (image / 255).contiguous(memory_format=torch.channels_last)
+                loss = nn.functional.cross_entropy(model(pixels), label)
+            optimizer.zero_grad()
+            loss.backward()  # type: ignore[no-untyped-call]
+            optimizer.step()
+        return finished(batch)
+
+    return train
+
+
+def training_rows(work: Workload) -> Iterator[Row]:
+    rows, store, train = len(work.ours), work.ours.store, trainer()
+    on_host = {key: tensor.cpu() for key, tensor in work.tensors.items()}
+    ours = store.loader(store.tensordict(on_host, [rows]), BATCH, True, drop_last=True, device=GPU)
+    sampler = BatchSampler(RandomSampler(range(rows)), BATCH, drop_last=True)
+    peers = {
+        f"DataLoader, {WORKERS} workers": DataLoader(
+            Batches(on_host),
+            None,
+            sampler=sampler,
+            num_workers=WORKERS,
+            pin_memory=True,
+            persistent_workers=True,
+        ),
+        "batches on the GPU already": [work.gather_tensors(work.rows(0))] * len(ours),
+    }
+    for peer, theirs in peers.items():
+        yield Row(
+            f"a training step, batch {BATCH}, {work.name}",
+            peer,
+            None,
+            lambda _: train(ours),
+            partial(lambda batches, _: train(batches), theirs),
+            by_ids(work, lambda: next(iter(ours))),
+            batches=len(ours),
+        )
 
 
 def device_seconds(call: Callable[[int], Any], numbers: range) -> float:
@@ -269,8 +337,9 @@ def main() -> None:
             met += [meets(gather_row(work, where), store.pid) for where in work.indices]
             for row in (replay_row, loader_row):  # these have no target
                 measure(row(work), store.pid)
-        measure(floor_row(work), store.pid)
         met += [measure_bandwidth(work), measure_passing(work, store.pid)]
+        for unrated in (floor_row(work), *training_rows(work)):
+            measure(unrated, store.pid)
     print(f"\n{met.count(False)} of {len(met)} targets missed.")
 
 

@@ -94,7 +94,10 @@ def report(rows: tensord.TensorDict, path: str) -> None:
     axes.plot(steps[SMOOTHING - 1 :], means, label=f"Mean of the last {SMOOTHING}")
     axes.legend(loc="lower right")
     figure.savefig(path)
-    print(f"Mean return of {SMOOTHING} episodes: first {means[0]:.0f}, last {means[-1]:.0f}")
+    first, best, last = means[0], means.max(), means[-1]
+    print(
+        f"Mean return of {SMOOTHING} episodes: first {first:.0f}, best {best:.0f}, last {last:.0f}"
+    )
     print(f"The learning curve is in {path}")
 
 

@@ -16,7 +16,7 @@ struct lane_end {
     alignas(CACHE_LINE) atomic_uint wants_bytes; // set before sleeping, cleared by whoever rings
     atomic_uint wants_room;
     atomic_int cpu;
-    atomic_uint defers; // the daemon's: answers wait for other clients
+    atomic_uint defers; // see channel_set_deferring
 };
 
 // Each array is indexed by the end that writes.

@@ -64,7 +64,8 @@ static inline bool channel_lane_has_bytes(const struct channel *channel) {
 }
 // Polling pays only while the peer is awake on another CPU.
 bool channel_is_worth_polling(struct channel *channel);
-// Nor does it pay while the answer waits for other clients, which may need this very CPU.
+// The daemon defers while answers wait for other clients or for workers, which may need the CPU
+// that would poll. A client defers while it works ahead of its answers, and so needs its own.
 void channel_set_deferring(struct channel *channel, bool defers);
 bool channel_peer_defers(const struct channel *channel);
 // Asks for a doorbell. Returns false if bytes have come meanwhile, so that none may follow.

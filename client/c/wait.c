@@ -101,6 +101,7 @@ static tensord_status await(struct wait *wait, struct call *call) {
     tensord_store *store = wait->store;
     bool cancelled = !waits_for_others(call);
     int64_t next_check = host_now() + SLICE_NANOSECONDS;
+    channel_set_deferring(&store->channel, false);
     for (bool polls = true;; polls = buffer_length(&store->channel.lane_in)) {
         if (store->is_starved) return FAIL_NOMEM();
         int64_t until = next_check < wait->deadline ? next_check : wait->deadline;
@@ -271,6 +272,7 @@ static tensord_status send_request(struct wait *wait, struct call *call) {
     struct buffer *out = &store->channel.out;
     if (op_infos[call->op].kind == OP_SENDS_FD)
         TRY(channel_send_fd(&store->channel, call->sent_fd));
+    channel_set_deferring(&store->channel, call->is_ahead);
     memcpy(out->data + out->end, call->frame.data, call->frame.end);
     out->end += call->frame.end;
     channel_flush(&store->channel);
