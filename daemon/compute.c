@@ -6,6 +6,8 @@
 
 // Reserving idle memory costs nothing, but it may turn out to lie in pieces that are too small.
 enum { IDLE_DISCOUNT = 8 };
+// Each of a result's blocks is looked for among them all.
+enum { MOST_OFFERS = 64 };
 
 static struct plan plan_for(const struct task *task, int64_t allowance) {
     struct plan plan = task_plan(task->server, allowance);
@@ -13,9 +15,9 @@ static struct plan plan_for(const struct task *task, int64_t allowance) {
     return plan;
 }
 
-static tensord_status execute(const struct task *task, struct plan *plan, struct runner *runner) {
+static tensord_status execute(struct task *task, struct plan *plan, struct runner *runner) {
     if (plan->gpu_jobs.first || plan->preparations.first) return FAIL_CLIENT_RUNS_GPU();
-    TRY(task_place(task->server, plan, runner));
+    TRY(task_place_in_blocks(task, plan, runner));
     task_copy(task, plan, runner);
     return TENSORD_OK;
 }
@@ -30,6 +32,22 @@ static tensord_status run_step(struct task *task, const struct step *step, int64
     struct node_list sources = task->sources;
     task->sources = results;
     results = sources;
+    return TENSORD_OK;
+}
+
+// A block is taken up only if nothing but its one hold has it, so that nobody's data is
+// overwritten.
+static tensord_status read_offers(struct request *request, struct task *task) {
+    struct reader offers = read_list(&request->arguments);
+    task->blocks = arena_take(&task->memory.arena, MOST_OFFERS, sizeof(struct storage *));
+    if (!task->blocks) return FAIL_NOMEM();
+    while (offers.left && task->block_count < MOST_OFFERS) {
+        struct storage *block =
+            holds_find(&request->connection->holds, read_uint(&offers), HOLD_BLOCK);
+        if (!block) return FAIL(TENSORD_E_PROTOCOL, "offered what is not a hold on a block");
+        if (block->refs == 1 && !block->device)
+            task->blocks[task->block_count++] = storage_ref(block);
+    }
     return TENSORD_OK;
 }
 
@@ -49,7 +67,7 @@ static tensord_status read_derive(struct request *request, struct task *task) {
     if (!task->steps) return FAIL_NOMEM();
     while (steps.left)
         TRY(read_step(&steps, &request->blocks, &task->memory, &task->steps[task->step_count++]));
-    return TENSORD_OK;
+    return request->arguments.left ? read_offers(request, task) : TENSORD_OK;
 }
 
 // A task that is deferred resumes at the step where it stopped.

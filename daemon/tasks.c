@@ -166,16 +166,45 @@ struct plan task_plan(const struct server *server, int64_t allowance) {
     return plan;
 }
 
-tensord_status task_place(struct server *server, struct plan *plan, struct runner *runner) {
+// Not one that is much larger, which a small result would then keep.
+static struct storage *take_block(struct task *task, int64_t size) {
+    for (size_t at = 0; task && at < task->block_count; at++) {
+        struct storage *block = task->blocks[at];
+        if (!block || block->size < size || block->size / 2 > size) continue;
+        task->blocks[at] = NULL;
+        return block;
+    }
+    return NULL;
+}
+
+static tensord_status place(struct server *server, struct task *task, struct plan *plan,
+                            struct runner *runner) {
     if (!plan->block_count) return TENSORD_OK;
-    struct storage **blocks =
-        arena_take(&plan->arena, (size_t)plan->block_count, sizeof(struct storage *));
-    if (!blocks) return FAIL_NOMEM();
-    TRY(pool_allocate(server->pools[TENSORD_CPU], plan->block_count, plan->block_sizes, runner,
-                      blocks));
-    plan_place(plan, blocks);
-    for (int at = 0; at < plan->block_count; at++) storage_unref(blocks[at]);
-    return TENSORD_OK;
+    size_t count = (size_t)plan->block_count;
+    struct storage **blocks = arena_take(&plan->arena, 2 * count, sizeof(struct storage *));
+    int64_t *sizes = arena_take(&plan->arena, count, sizeof *sizes);
+    if (!blocks || !sizes) return FAIL_NOMEM();
+    struct storage **fresh = blocks + count;
+    int lacking = 0;
+    for (size_t at = 0; at < count; at++)
+        if (!(blocks[at] = take_block(task, plan->block_sizes[at])))
+            sizes[lacking++] = plan->block_sizes[at];
+    struct pool *pool = server->pools[TENSORD_CPU];
+    tensord_status status =
+        lacking ? pool_allocate(pool, lacking, sizes, runner, fresh) : TENSORD_OK;
+    for (size_t at = 0; at < count && !status; at++)
+        if (!blocks[at]) blocks[at] = *fresh++;
+    if (!status) plan_place(plan, blocks);
+    for (size_t at = 0; at < count; at++) storage_unref(blocks[at]);
+    return status;
+}
+
+tensord_status task_place(struct server *server, struct plan *plan, struct runner *runner) {
+    return place(server, NULL, plan, runner);
+}
+
+tensord_status task_place_in_blocks(struct task *task, struct plan *plan, struct runner *runner) {
+    return place(task->server, task, plan, runner);
 }
 
 void task_copy(const struct task *task, const struct plan *plan, struct runner *runner) {

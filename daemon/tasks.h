@@ -48,7 +48,7 @@ struct task {
     bool on_gpu;           // a reservation is
     struct gpu_uuid gpu;
     size_t block_count;
-    struct storage **blocks; // that it has reserved
+    struct storage **blocks; // that it has reserved, or has been offered for its results
 
     void *work; // its kind's own
 
@@ -80,6 +80,8 @@ tensord_status task_serve(struct request *request, const struct task_kind *kind,
 struct plan task_plan(const struct server *server, int64_t allowance);
 // Gives the plan's outputs memory on the host.
 tensord_status task_place(struct server *server, struct plan *plan, struct runner *runner);
+// Likewise, but first from the task's own blocks. Each that is used leaves NULL behind.
+tensord_status task_place_in_blocks(struct task *task, struct plan *plan, struct runner *runner);
 
 // Runs the plan's jobs. On the loop thread, which has no `runner`, idle workers help.
 void task_copy(const struct task *task, const struct plan *plan, struct runner *runner);

@@ -43,6 +43,7 @@ tensord_status gpu_upload(int device, char *to, const char *from, int64_t size);
 // Makes `stream`, and all that follows from now on, wait for the uploads so far.
 tensord_status gpu_await_uploads(int device, void *stream);
 
+tensord_status gpu_finish_uploads(int device);
 tensord_status gpu_finish_stream(int device, void *stream);
 // Waits for everything that this process has queued on any device. Gives
 // TENSORD_E_CONFLICT, having waited for nothing, while a graph is being captured.

@@ -30,5 +30,6 @@ tensord_status gpu_copy(int device, void *stream, bool uploads, char *to, const 
 }
 tensord_status gpu_upload(int device, char *to, const char *from, int64_t size) { return ABSENT; }
 tensord_status gpu_await_uploads(int device, void *stream) { return ABSENT; }
+tensord_status gpu_finish_uploads(int device) { return ABSENT; }
 tensord_status gpu_finish_stream(int device, void *stream) { return ABSENT; }
 tensord_status gpu_finish(void) { return ABSENT; }

@@ -412,3 +412,10 @@ tensord_status gpu_finish_stream(int device, void *stream) {
     TRY_CUDA(cuStreamSynchronize, stream);
     return TENSORD_OK;
 }
+
+tensord_status gpu_finish_uploads(int device) {
+    pthread_mutex_lock(&gpus[device].lock);
+    CUstream uploads = gpus[device].uploads;
+    pthread_mutex_unlock(&gpus[device].lock);
+    return uploads ? gpu_finish_stream(device, uploads) : TENSORD_OK;
+}

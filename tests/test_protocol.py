@@ -128,6 +128,22 @@ def test_a_source_may_be_the_first_one_shifted(raw):
     assert raw.attempt("derive", [[0, 8]], [])[0] == E_PROTOCOL
 
 
+def test_an_offered_block_is_used_only_if_nothing_else_keeps_it(raw):
+    source, named, spare, large = raw.call("reserve", [65536, 65536, 65536, 1 << 20])
+    leaves = {
+        block: ["int64", [8192], None, block, 0, 0] for block in (source, named, spare, large)
+    }
+    for block, leaf in leaves.items():
+        raw.array(leaf)[:] = block
+    raw.call("put", "named", "", tree_of(leaves[named]))
+    request = "derive", [tree_of(leaves[source])] * 2, [["clone"]]
+    results = [tree[1] for _, tree in raw.call(*request, [source, named, large, spare, spare])]
+    assert [set(raw.array(leaf)) for leaf in results] == [{source}] * 2
+    assert [raw.blocks[leaf[3]] == raw.blocks[spare] for leaf in results] == [True, False]
+    assert [set(raw.array(leaves[block])) for block in (named, large)] == [{named}, {large}]
+    assert raw.attempt(*request, [999])[0] == E_PROTOCOL
+
+
 def test_index_mask_split_and_stack(store, raw):
     (block,) = raw.call("reserve", [48])
     leaf = ["int64", [6], None, block, 0, 0]

@@ -113,6 +113,32 @@ struct storage *block_at(tensord_store *store, const char *start, int64_t length
     return block;
 }
 
+struct pinned {
+    tensord_store *store;
+    struct writer *writer; // NULL while they are only counted
+    size_t count;
+};
+
+static tensord_status note_pinned(struct node *leaf, void *context) {
+    struct pinned *pinned = context;
+    const struct held_block *block = block_in(pinned->store, leaf->storage);
+    if (!block || !block->pinned_by) return TENSORD_OK;
+    pinned->count++;
+    if (pinned->writer) write_uint(pinned->writer, block->hold_id);
+    return TENSORD_OK;
+}
+
+size_t blocks_count_pinned(tensord_store *store, struct node *tree) {
+    struct pinned pinned = {store};
+    tree_visit(tree, note_pinned, &pinned);
+    return pinned.count;
+}
+
+void blocks_write_pinned(struct call *call, struct node *tree) {
+    write_list(&call->writer, blocks_count_pinned(call->store, tree));
+    tree_visit(tree, note_pinned, &(struct pinned){call->store, &call->writer});
+}
+
 static tensord_status publish_leaf(struct node *leaf, void *store) {
     struct held_block *block = block_in(store, leaf->storage);
     if (block) block->is_published = true;

@@ -26,6 +26,9 @@ tensord_status blocks_adopt(struct call *call);
 struct storage *block_at(tensord_store *store, const char *start, int64_t length);
 // With the lock held: gives up the hold and frees the block. Its use of the store is the caller's.
 void block_release(struct held_block *block);
+size_t blocks_count_pinned(tensord_store *store, struct node *tree);
+// Writes a list of the holds on the tree's pinned blocks.
+void blocks_write_pinned(struct call *call, struct node *tree);
 // To be called before a tree is named or sent. Waits for GPU work if it has leaves there.
 tensord_status blocks_publish(tensord_store *store, struct node *tree);
 // With the lock held: whether no other process can reach any of the tree.

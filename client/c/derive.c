@@ -40,11 +40,12 @@ static tensord_status mark_view(struct node *leaf, void *context) {
 }
 
 tensord_status derive_request(tensord_store *store, const struct snapshot *sources, size_t count,
-                              const struct step *step, struct call **call) {
-    TRY(call_new(store, OP_DERIVE, 2, call));
+                              const struct step *step, struct node *spent, struct call **call) {
+    TRY(call_new(store, OP_DERIVE, spent ? 3 : 2, call));
     write_sources(*call, sources, count);
     write_list(&(*call)->writer, 1);
     write_step(&(*call)->writer, step, &(*call)->blocks);
+    if (spent) blocks_write_pinned(*call, spent);
     return TENSORD_OK;
 }
 
@@ -58,7 +59,7 @@ static tensord_status derive_in_daemon(tensord_store *store, const struct snapsh
                                        size_t count, const struct step *step,
                                        tensord_value **result) {
     AUTO_CALL struct call *call = NULL;
-    TRY(derive_request(store, sources, count, step, &call));
+    TRY(derive_request(store, sources, count, step, NULL, &call));
     TRY(call_run(&call));
     TRY(derive_result(call, sources[0].node, result));
     if (step->kind != STEP_INDEX) tree_visit((*result)->node, mark_view, call);

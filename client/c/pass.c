@@ -50,7 +50,8 @@ static tensord_status order_batch(tensord_stream *stream, int ahead, struct orde
     TRY(own_index_init(&own, &(tensord_index){TENSORD_INDEX_ARRAY, .array = rows}, 1));
     TRY(index_ready(stream->store, &own.index));
     TRY(derive_request(stream->store, &pass->tree, 1,
-                       &(struct step){STEP_INDEX, .index = own.index}, &order->call));
+                       &(struct step){STEP_INDEX, .index = own.index}, order->staging,
+                       &order->call));
     return call_start(order->call);
 }
 
@@ -188,6 +189,7 @@ static tensord_status prepare_to_work_ahead(struct pass *pass) {
     int ahead = pass->maker.order ? pass->maker.ahead : stream_depth(survey.batch_bytes);
     pass->stream.most_ahead = ahead < 0 ? 0 : ahead < MAX_AHEAD ? ahead : MAX_AHEAD;
     pass->stream.ahead = pass->stream.most_ahead;
+    pass->stream.reuses_staging = !pass->maker.order;
     return TENSORD_OK;
 }
 

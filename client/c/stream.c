@@ -1,5 +1,6 @@
 #include "client/c/stream.h"
 
+#include "client/c/blocks.h"
 #include "client/c/device.h"
 #include "client/c/intake.h"
 #include "client/c/wait.h"
@@ -30,12 +31,14 @@ static struct order *order_at(tensord_stream *stream, int ahead) {
 static void order_clear(struct order *order) {
     call_drop(&order->call);
     node_drop(&order->extras);
+    node_drop(&order->staging);
     tensord_free(order->batch);
     *order = (struct order){0};
 }
 
 // With `waits`, the memory of what is dropped is back before the next request.
 static void drop_orders(tensord_stream *stream, bool waits) {
+    node_replace(&stream->spent, NULL);
     for (; stream->count; stream->count--) {
         struct order *order = order_at(stream, stream->count - 1);
         if (waits && order->call && order->call->is_ahead) waits = !call_exchange(&order->call);
@@ -46,7 +49,8 @@ static void drop_orders(tensord_stream *stream, bool waits) {
 
 static tensord_status add_order(tensord_stream *stream) {
     struct order *order = order_at(stream, stream->count);
-    *order = (struct order){++stream->last_serial, stream->kind->stamp(stream)};
+    *order = (struct order){++stream->last_serial, stream->kind->stamp(stream),
+                            .staging = node_take(&stream->spent)};
     tensord_status status = stream->kind->order(stream, stream->count, order);
     if (status) order_clear(order);
     else stream->count++;
@@ -89,7 +93,11 @@ static tensord_status collect_first(tensord_stream *stream, bool waits) {
         order->call = NULL;
     }
     if (order->extras) made->extras = node_take(&order->extras);
-    return destination_send(&stream->destination, made, &order->batch);
+    TRY(destination_send(&stream->destination, made, &order->batch));
+    bool is_staged = stream->reuses_staging && uploads(&stream->destination) &&
+                     blocks_count_pinned(stream->store, made->node);
+    node_replace(&order->staging, is_staged ? node_ref(made->node) : NULL);
+    return TENSORD_OK;
 }
 
 // These come from the caller, so trying again would not help.
@@ -107,8 +115,8 @@ static tensord_status await_first(tensord_stream *stream) {
     stream->ahead = is_wasted ? 0 : 2 * stream->ahead + 1;
     if (stream->ahead > stream->most_ahead) stream->ahead = stream->most_ahead;
 
-    if (stream->count > 1 && order_at(stream, 0)->batch) return TENSORD_OK; // upload_next orders
-    tensord_status status = order_up_to(stream, stream->ahead + 1);
+    bool orders_later = uploads(&stream->destination) && stream->count > 1; // in upload_next
+    tensord_status status = orders_later ? TENSORD_OK : order_up_to(stream, stream->ahead + 1);
     if (!status) status = collect_first(stream, true);
     if (!status || is_callers(status)) return status;
     drop_orders(stream, true);
@@ -125,10 +133,21 @@ static void upload_next(tensord_stream *stream) {
         drop_orders(stream, false);
 }
 
+// Unpinning waits for the whole GPU and then holds it up, so a few pinned blocks go round instead.
+static tensord_status spend_staging(tensord_stream *stream, struct order *order) {
+    if (!order->staging) return TENSORD_OK;
+    void *paused = runtime_pause();
+    tensord_status status = gpu_finish_uploads(stream->destination.device);
+    runtime_resume(paused);
+    if (!status) node_replace(&stream->spent, node_take(&order->staging));
+    return status;
+}
+
 static tensord_status take(tensord_stream *stream, tensord_value **batch) {
     TRY(store_check_alive(stream->store));
     TRY(await_first(stream));
     TRY(destination_await(&stream->destination));
+    TRY(spend_staging(stream, order_at(stream, 0)));
     *batch = value_ref(order_at(stream, 0)->batch);
     order_clear(order_at(stream, 0));
     stream->first = (stream->first + 1) % (MAX_AHEAD + 1);
@@ -146,6 +165,7 @@ tensord_status tensord_next(tensord_stream *stream, tensord_value **batch) {
     tensord_status status = stream->left ? take(stream, &taken) : TENSORD_OK;
     if (status) drop_orders(stream, false);
     else *batch = taken;
+    if (!stream->left) node_replace(&stream->spent, NULL);
     if (!status && !taken) stream->kind->ended(stream);
     stream->is_busy = false;
     return status;

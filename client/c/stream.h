@@ -15,6 +15,9 @@ struct order {
     struct call *call;
     struct node *extras;
     tensord_value *batch; // once it has been collected and is on its way to its device
+    // Pinned memory on the host: what was offered for this batch, and then what it is uploaded
+    // from.
+    struct node *staging;
 };
 
 struct stream_kind {
@@ -45,11 +48,13 @@ struct tensord_stream {
     struct destination destination;
     int64_t left; // batches
     int most_ahead;
+    bool reuses_staging; // its kind offers an order's staging to the daemon
 
     atomic_bool is_busy;
     int generation;
     int64_t last_serial;
     int ahead, first, count;
+    struct node *spent; // the staging of a finished upload, for the next order
     struct order orders[MAX_AHEAD + 1];
 };
 

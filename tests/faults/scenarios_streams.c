@@ -80,6 +80,18 @@ static void uploading(void) {
     take_all(pass_of(loader, NULL), 2);
 }
 
+// Enough batches for their pinned memory to go round.
+static void uploading_large(void) {
+    static uint8_t row[1 << 19];
+    tensord_value *one = GIVEN(tensord_new, 0, NULL);
+    MUST(tensord_set_array(one, KEY("x"), &VECTOR(TENSORD_UINT8, sizeof row, row)));
+    tensord_value *kept = GIVEN(tensord_copy_in, store, one);
+    tensord_value *data = GIVEN(tensord_expand, kept, INTS(10), 1);
+    tensord_loader *loader =
+        loader_with(NULL, data, (tensord_loader_options){.moves = true, .device = device});
+    take_all(pass_of(loader, NULL), 5);
+}
+
 static tensord_queue *end_of(tensord_value *queue) {
     return OPEN(tensord_queue, tensord_queue_close, tensord_queue_open, queue);
 }
@@ -136,6 +148,7 @@ const struct scenario stream_scenarios[] = {
     SCENARIO(broadcast),
     SCENARIO(queue_snapshots),
     ON_GPU(uploading),
+    ON_GPU(uploading_large),
     ON_GPU(loading),
     ON_GPU(queue_snapshots),
     {0},

@@ -9,7 +9,7 @@ from gpu_driver import DeviceArray, download, is_pinned
 from gpu_support import GPU, ROWS, assert_rows, gpu_used, gpu_used_becomes, on_gpu, put_table, table
 
 import tensord
-from support import output_of, python
+from support import output_of, python, used_becomes
 
 
 def source_on(store, device):
@@ -97,12 +97,27 @@ def test_an_upload_comes_before_reads_on_any_stream(store, streams, source, read
             assert (download(batch["wide"], streams[reader]) == batch.ids[:, None]).all()
 
 
-def test_leaves_that_are_large_enough_to_be_pinned_arrive_whole(store):
-    rows = np.arange(12, dtype=np.uint8)
-    store.put("large", {"id": rows, "image": rows[:, None].repeat(1 << 20, 1)}, [12])
-    for batch in list(store.loader("large", 2, True, device=GPU)):
+@pytest.mark.parametrize("transform", [None, lambda batch: batch], ids=["as is", "transformed"])
+def test_batches_that_pass_through_pinned_memory_arrive_whole(store, transform):
+    rows = np.arange(25, dtype=np.uint8)  # the last batch is shorter
+    image = rows[:, None].repeat(1 << 20, 1)
+    constant = tensord.UnbatchedTensor(np.full(1 << 20, 9, np.uint8))
+    data = {"id": rows, "image": image, "inverse": ~image, "constant": constant}
+    source = store.tensordict(data, [25]).pin_memory()
+    for batch in list(store.loader(source, 2, True, device=GPU, transform=transform)):
         assert (download(batch["image"]) == batch.ids[:, None]).all()
+        assert (~download(batch["inverse"]) == batch.ids[:, None]).all()
         assert download(batch["id"]).tolist() == batch.ids.tolist()
+        assert (np.asarray(batch.cpu()["constant"]) == 9).all()
+    assert np.array_equal(source["image"], image)
+
+
+def test_a_finished_pass_keeps_no_pinned_memory(store):
+    source = store.zeros({"x": np.zeros(1 << 20, np.uint8)}, [6])
+    start = store.stats()["used_bytes"]
+    batches = iter(store.loader(source, 1, device=GPU))
+    assert [int(next(batches).ids[0]) for _ in range(6)] == list(range(6))
+    used_becomes(store, start)
 
 
 @pytest.mark.standin
