@@ -9,13 +9,13 @@ struct pending {
     tensord_value *root;
     uint64_t revision;
     size_t room;
-    struct snapshot tree;
+    struct moment tree;
     struct patch patch;
     const char **key; // the patch's own is borrowed from values that may go once the lock is free
 };
 
 static void pending_free(struct pending *pending) {
-    snapshot_free(&pending->tree);
+    moment_free(&pending->tree);
     node_drop(&pending->patch.entry);
     free(pending->key);
     tensord_free(pending->root);

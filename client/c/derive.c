@@ -39,7 +39,7 @@ static tensord_status mark_view(struct node *leaf, void *context) {
     return TENSORD_OK;
 }
 
-tensord_status derive_request(tensord_store *store, const struct snapshot *sources, size_t count,
+tensord_status derive_request(tensord_store *store, const struct moment *sources, size_t count,
                               const struct step *step, struct node *spent, struct call **call) {
     TRY(call_new(store, OP_DERIVE, spent ? 3 : 2, call));
     write_sources(*call, sources, count);
@@ -55,7 +55,7 @@ tensord_status derive_result(struct call *call, const struct node *source, tenso
     return value_from_tree(call, &fields, source, result);
 }
 
-static tensord_status derive_in_daemon(tensord_store *store, const struct snapshot *sources,
+static tensord_status derive_in_daemon(tensord_store *store, const struct moment *sources,
                                        size_t count, const struct step *step,
                                        tensord_value **result) {
     AUTO_CALL struct call *call = NULL;
@@ -67,7 +67,7 @@ static tensord_status derive_in_daemon(tensord_store *store, const struct snapsh
 }
 
 // Only steps with one result ever move bytes.
-static tensord_status derive_by_copying(tensord_store *store, const struct snapshot *sources,
+static tensord_status derive_by_copying(tensord_store *store, const struct moment *sources,
                                         size_t count, const struct step *step,
                                         tensord_value **result) {
     if (!store)
@@ -90,19 +90,19 @@ tensord_status derive_node(tensord_store *store, struct node **tree, const struc
     AUTO_VALUE tensord_value *result = NULL;
     tensord_status status = derive_locally(*tree, step, &results);
     if (status == STATUS_DEFER)
-        status = derive_by_copying(store, &(struct snapshot){.node = *tree}, 1, step, &result);
+        status = derive_by_copying(store, &(struct moment){.node = *tree}, 1, step, &result);
     TRY(status);
     node_replace(tree, node_ref(result ? result->node : results.nodes[0]));
     return TENSORD_OK;
 }
 
 // As in tensordict, picking one member of a lazy stack gives the member itself, not a view of it.
-static tensord_status view_value(tensord_value *source, const struct snapshot *snapshot,
-                                 int64_t member, struct node *view, tensord_value **value) {
-    const struct node *lazy = snapshot->node;
+static tensord_status view_value(tensord_value *source, const struct moment *moment, int64_t member,
+                                 struct node *view, tensord_value **value) {
+    const struct node *lazy = moment->node;
     if (is_lazy(lazy) && member < 0) member += lazy->count;
     if (is_lazy(lazy) && member >= 0 && member < lazy->count && lazy->children[member] == view)
-        return value_new_nested(source, snapshot->stamp, NULL, (int)member, node_ref(view), value);
+        return value_new_nested(source, moment->stamp, NULL, (int)member, node_ref(view), value);
     struct node *own = view == lazy ? NULL : node_ref(view);
     if (!own) TRY(tree_flagged(view, 0, &own)); // so that even a view of everything is known as one
     return value_new(source->store, own, value);
@@ -116,9 +116,9 @@ static int64_t member_meant(const struct index *index) {
 
 static tensord_status derive(tensord_value *value, const struct step *step,
                              tensord_value **result) {
-    AUTO_SNAPSHOT struct snapshot source = {0};
+    AUTO_MOMENT struct moment source = {0};
     AUTO_LIST struct node_list results = {0};
-    TRY(value_snapshot(value, &source));
+    TRY(value_moment(value, &source));
     tensord_status status = derive_locally(source.node, step, &results);
     if (!status)
         return view_value(value, &source, member_meant(&step->index), results.nodes[0], result);
@@ -187,9 +187,9 @@ void tensord_parts_free(tensord_parts *parts) {
 }
 
 static tensord_status split(tensord_value *value, const struct step *step, tensord_parts *parts) {
-    AUTO_SNAPSHOT struct snapshot source = {0};
+    AUTO_MOMENT struct moment source = {0};
     AUTO_LIST struct node_list views = {0};
-    TRY(value_snapshot(value, &source));
+    TRY(value_moment(value, &source));
     TRY(derive_locally(source.node, step, &views));
     CLEANUP(tensord_parts_free)
     tensord_parts made = {0, malloc(((size_t)views.count + 1) * sizeof(tensord_value *))};
@@ -230,14 +230,14 @@ tensord_status tensord_unbind(tensord_value *value, int64_t dim, tensord_parts *
     return split(value, &(struct step){STEP_UNBIND, .dim = dim}, parts);
 }
 
-struct snapshots {
+struct moments {
     size_t count;
-    struct snapshot *items;
+    struct moment *items;
 };
 
-static void snapshots_free(struct snapshots *snapshots) {
-    for (size_t at = 0; at < snapshots->count; at++) snapshot_free(&snapshots->items[at]);
-    free(snapshots->items);
+static void moments_free(struct moments *moments) {
+    for (size_t at = 0; at < moments->count; at++) moment_free(&moments->items[at]);
+    free(moments->items);
 }
 
 static tensord_status join(enum step_kind kind, tensord_value *const *parts, size_t count,
@@ -245,7 +245,7 @@ static tensord_status join(enum step_kind kind, tensord_value *const *parts, siz
     TRY(check_part_count(count));
     tensord_store *store = NULL;
     for (size_t at = 0; at < count && !store; at++) store = parts[at]->store;
-    CLEANUP(snapshots_free) struct snapshots sources = {0, calloc(count, sizeof *sources.items)};
+    CLEANUP(moments_free) struct moments sources = {0, calloc(count, sizeof *sources.items)};
     AUTO_FREE struct node **nodes = malloc(count * sizeof(struct node *));
     if (!sources.items || !nodes) return FAIL_NOMEM();
     for (size_t at = 0; at < count; at++) {
@@ -261,7 +261,7 @@ static tensord_status join(enum step_kind kind, tensord_value *const *parts, siz
     // Parts are spelled out only for as long as they are sure to fit one message.
     int64_t spelled = 0;
     for (size_t at = 0; at < count && store; at++) {
-        struct snapshot *source = &sources.items[at];
+        struct moment *source = &sources.items[at];
         // A part that is repeated must not cost the daemon a tree each time.
         if (at && !source->kept && source[-1].kept && source[-1].node == source->node)
             source->kept = hold_ref(source[-1].kept);
@@ -269,7 +269,7 @@ static tensord_status join(enum step_kind kind, tensord_value *const *parts, siz
         if (source->kept || on_gpu(source->node)) continue;
         int64_t each = at && is_shifted(source->node, nodes[0]) ? SHIFTED_BYTES : SPELLED_BYTES;
         int64_t bytes = each * node_weight(source->node).entries;
-        if (spelled + bytes > MAX_FRAME) TRY(snapshot_keep(store, source));
+        if (spelled + bytes > MAX_FRAME) TRY(moment_keep(store, source));
         else spelled += bytes;
     }
     return derive_by_copying(store, sources.items, count, &step, result);

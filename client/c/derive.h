@@ -8,7 +8,7 @@ tensord_status derive_node(tensord_store *store, struct node **tree, const struc
 
 // The two ends of a step with one result that the daemon runs. Its index must be ready.
 // `spent` may be NULL. Its pinned blocks are offered for the result, which is then pinned already.
-tensord_status derive_request(tensord_store *store, const struct snapshot *sources, size_t count,
+tensord_status derive_request(tensord_store *store, const struct moment *sources, size_t count,
                               const struct step *step, struct node *spent, struct call **call);
 tensord_status derive_result(struct call *call, const struct node *source, tensord_value **result);
 

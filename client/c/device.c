@@ -19,7 +19,7 @@ static tensord_status keep_side(struct node *leaf, void *keeps_gpu, struct node 
     return TENSORD_OK;
 }
 
-static tensord_status one_side(const struct snapshot *sources, size_t count, bool keeps_gpu,
+static tensord_status one_side(const struct moment *sources, size_t count, bool keeps_gpu,
                                struct node_list *trees) {
     for (size_t at = 0; at < count; at++) {
         struct node *tree = sources[at].node;
@@ -52,11 +52,11 @@ static tensord_status zip(struct node *from_gpu, struct node *from_host, struct 
 }
 
 // Host leaves still go to the daemon, so that no write can tear them.
-static tensord_status add_host_side(tensord_store *store, const struct snapshot *sources,
+static tensord_status add_host_side(tensord_store *store, const struct moment *sources,
                                     size_t count, const struct step *step, host_deriver *derive,
                                     struct node **result) {
     AUTO_LIST struct node_list trees = {0};
-    AUTO_FREE struct snapshot *hollowed = calloc(count, sizeof *hollowed);
+    AUTO_FREE struct moment *hollowed = calloc(count, sizeof *hollowed);
     if (!hollowed) return FAIL_NOMEM();
     TRY(one_side(sources, count, false, &trees));
     for (size_t at = 0; at < count; at++) hollowed[at].node = trees.nodes[at];
@@ -68,7 +68,7 @@ static tensord_status add_host_side(tensord_store *store, const struct snapshot 
     return TENSORD_OK;
 }
 
-tensord_status derive_on_device(tensord_store *store, const struct snapshot *sources, size_t count,
+tensord_status derive_on_device(tensord_store *store, const struct moment *sources, size_t count,
                                 const struct step *step, host_deriver *derive,
                                 tensord_value **result) {
     AUTO_LIST struct node_list trees = {0};
@@ -87,9 +87,9 @@ tensord_status derive_on_device(tensord_store *store, const struct snapshot *sou
 tensord_status device_move(tensord_value *value, int device, tree_mover *move,
                            tensord_value **result) {
     static const char *const followers[] = {"weights", "mask"};
-    AUTO_SNAPSHOT struct snapshot tree = {0};
+    AUTO_MOMENT struct moment tree = {0};
     AUTO_NODE struct node *extras = value->extras ? node_ref(value->extras) : NULL;
-    TRY(value_snapshot(value, &tree));
+    TRY(value_moment(value, &tree));
     TRY(move(value->store, device, &tree.node));
     for (size_t at = 0; extras && at < sizeof followers / sizeof *followers; at++) {
         struct node *found = dict_find(extras, followers[at]);
@@ -155,11 +155,11 @@ tensord_status tensord_pin_memory(tensord_value *value, int device, tensord_valu
     if (!value->store) return FAIL(TENSORD_E_VALUE, "only data that is in a store can be pinned");
     struct gpu_uuid exists;
     TRY(gpu_uuid_of(device, &exists));
-    AUTO_SNAPSHOT struct snapshot tree = {0};
+    AUTO_MOMENT struct moment tree = {0};
     AUTO_NODE struct node *pinned = NULL;
     AUTO_PLAN struct plan plan = local_plan(value->store);
     struct placing placing = {value->store, device, &plan};
-    TRY(value_snapshot(value, &tree));
+    TRY(value_moment(value, &tree));
     TRY(tree_map(tree.node, move_if_small, &placing, &pinned));
     for (int at = 0; at < plan.block_count; at++)
         if (plan.block_sizes[at] < host_page_size()) plan.block_sizes[at] = host_page_size();

@@ -7,10 +7,10 @@
 #include "client/c/value.h"
 
 // The daemon's half, for the leaves on the host.
-typedef tensord_status host_deriver(tensord_store *store, const struct snapshot *sources,
+typedef tensord_status host_deriver(tensord_store *store, const struct moment *sources,
                                     size_t count, const struct step *step, tensord_value **result);
 
-tensord_status derive_on_device(tensord_store *store, const struct snapshot *sources, size_t count,
+tensord_status derive_on_device(tensord_store *store, const struct moment *sources, size_t count,
                                 const struct step *step, host_deriver *derive,
                                 tensord_value **result);
 

@@ -14,14 +14,14 @@ int tensord_dtype_size(tensord_dtype dtype) {
 tensord_kind tensord_kind_of(const tensord_value *value) { return value->kind; }
 
 tensord_status tensord_describe(tensord_value *value, tensord_key key, tensord_info *info) {
-    AUTO_SNAPSHOT struct snapshot tree = {0};
-    TRY(value_snapshot(value, &tree));
+    AUTO_MOMENT struct moment tree = {0};
+    TRY(value_moment(value, &tree));
     return tree_describe(tree.node, key ? key : itself, info);
 }
 
 tensord_status tensord_has(tensord_value *value, tensord_key key, bool *found) {
-    AUTO_SNAPSHOT struct snapshot tree = {0};
-    TRY(value_snapshot(value, &tree));
+    AUTO_MOMENT struct moment tree = {0};
+    TRY(value_moment(value, &tree));
     *found = tree_peek(tree.node, key);
     return TENSORD_OK;
 }
@@ -29,8 +29,8 @@ tensord_status tensord_has(tensord_value *value, tensord_key key, bool *found) {
 // A leaf that is spread over a lazy stack is stacked by the daemon.
 static tensord_status fetch(tensord_value *value, tensord_key key, uint64_t *stamp,
                             struct node **entry) {
-    AUTO_SNAPSHOT struct snapshot tree = {0};
-    TRY(value_snapshot(value, &tree));
+    AUTO_MOMENT struct moment tree = {0};
+    TRY(value_moment(value, &tree));
     *stamp = tree.stamp;
     tensord_status status = tree_get(tree.node, key, entry);
     if (status != STATUS_DEFER) return status;
@@ -73,9 +73,9 @@ void tensord_array_release(tensord_array *array) {
 }
 
 tensord_status tensord_entries_open(tensord_value *value, tensord_entries *entries) {
-    AUTO_SNAPSHOT struct snapshot tree = {0};
+    AUTO_MOMENT struct moment tree = {0};
     struct keys *keys = NULL;
-    TRY(value_snapshot_branch(value, &tree));
+    TRY(value_moment_branch(value, &tree));
     TRY(branch_keys(tree.node, &keys));
     *entries = (tensord_entries){keys_count(keys), tree.stamp, node_take(&tree.node), keys};
     return TENSORD_OK;

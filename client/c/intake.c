@@ -71,11 +71,10 @@ static bool goes_inline(const struct intaker *intaker) {
 }
 
 // Two connections to one daemon share data the way two processes do.
-static tensord_status pass_over(tensord_store *store, tensord_value *value,
-                                struct snapshot *snapshot) {
+static tensord_status pass_over(tensord_store *store, tensord_value *value, struct moment *moment) {
     AUTO_VALUE tensord_value *ours = NULL;
     TRY(value_pass(value, store, &ours));
-    return value_snapshot(ours, snapshot);
+    return value_moment(ours, moment);
 }
 
 static bool is_of_sibling(struct node *leaf, const void *intaker) {
@@ -85,7 +84,7 @@ static bool is_of_sibling(struct node *leaf, const void *intaker) {
 static tensord_status take_from_sibling(struct node **leaves, const void *context) {
     const struct intaker *intaker = context;
     AUTO_VALUE tensord_value *theirs = NULL;
-    AUTO_SNAPSHOT struct snapshot ours = {0};
+    AUTO_MOMENT struct moment ours = {0};
     TRY(value_new(intaker->sibling, node_ref(*leaves), &theirs));
     TRY(pass_over(intaker->store, theirs, &ours));
     node_replace(leaves, node_take(&ours.node));
@@ -163,16 +162,16 @@ static tensord_status refuse_readonly(struct node *leaf, void *context) {
 }
 
 tensord_status intake_value_to(tensord_store *store, enum intake how, int device,
-                               tensord_value *value, struct snapshot *snapshot) {
+                               tensord_value *value, struct moment *moment) {
     bool passes = store && is_sibling(store, value->store);
-    TRY(passes ? pass_over(store, value, snapshot) : value_snapshot(value, snapshot));
+    TRY(passes ? pass_over(store, value, moment) : value_moment(value, moment));
     if (!store) return TENSORD_OK;
     if ((passes || value->store == store) && how > INTAKE_PASS &&
-        (device == TENSORD_ANY_DEVICE || device == sole_device(node_devices(snapshot->node))) &&
-        (how != INTAKE_OWN || !tree_visit(snapshot->node, refuse_readonly, NULL)))
+        (device == TENSORD_ANY_DEVICE || device == sole_device(node_devices(moment->node))) &&
+        (how != INTAKE_OWN || !tree_visit(moment->node, refuse_readonly, NULL)))
         return TENSORD_OK;
-    snapshot_unkeep(snapshot);
-    return intake_tree_to(store, how, device, &snapshot->node);
+    moment_unkeep(moment);
+    return intake_tree_to(store, how, device, &moment->node);
 }
 
 bool tensord_owns(tensord_store *store, const tensord_array *array) {

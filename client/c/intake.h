@@ -15,9 +15,9 @@ enum intake {
 // Replaces `*tree`. What is to be sent ends up on the host, and the rest on `device`.
 tensord_status intake_tree_to(tensord_store *store, enum intake how, int device,
                               struct node **tree);
-// A snapshot of `value` as `store` can use it. With a NULL store, just a snapshot.
+// A moment of `value` as `store` can use it. With a NULL store, just a moment.
 tensord_status intake_value_to(tensord_store *store, enum intake how, int device,
-                               tensord_value *value, struct snapshot *snapshot);
+                               tensord_value *value, struct moment *moment);
 // An edit for tree_edit_leaves, which copies leaves that are in the store already.
 tensord_status clone_leaves(struct node **leaves, const void *store);
 
@@ -26,6 +26,6 @@ static inline tensord_status intake_tree(tensord_store *store, enum intake how,
     return intake_tree_to(store, how, TENSORD_ANY_DEVICE, tree);
 }
 static inline tensord_status intake_value(tensord_store *store, enum intake how,
-                                          tensord_value *value, struct snapshot *snapshot) {
-    return intake_value_to(store, how, TENSORD_ANY_DEVICE, value, snapshot);
+                                          tensord_value *value, struct moment *moment) {
+    return intake_value_to(store, how, TENSORD_ANY_DEVICE, value, moment);
 }

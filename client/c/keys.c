@@ -29,7 +29,7 @@ static tensord_status set(struct node **tree, const void *context) {
 
 tensord_status tensord_set(tensord_value *value, tensord_key key, tensord_value *entry,
                            tensord_set_mode mode) {
-    AUTO_SNAPSHOT struct snapshot taken = {0};
+    AUTO_MOMENT struct moment taken = {0};
     TRY(value_check_writable(value));
     TRY(intake_value_to(value->store, INTAKE_OWN, device_of_new(value), entry, &taken));
     return value_edit_key(value, key, set,
@@ -51,7 +51,7 @@ static tensord_status merge(struct node **tree, const void *context) {
 }
 
 tensord_status tensord_update(tensord_value *value, tensord_value *other, tensord_set_mode mode) {
-    AUTO_SNAPSHOT struct snapshot taken = {0};
+    AUTO_MOMENT struct moment taken = {0};
     TRY(value_check_writable(value));
     TRY(intake_value_to(value->store, INTAKE_OWN, device_of_new(value), other, &taken));
     TRY(check_branch(taken.node));
@@ -77,7 +77,7 @@ static tensord_status replace(struct node **tree, const void *context) {
 }
 
 tensord_status tensord_replace(tensord_value *value, tensord_value *other) {
-    AUTO_SNAPSHOT struct snapshot taken = {0};
+    AUTO_MOMENT struct moment taken = {0};
     TRY(intake_value(value->store, INTAKE_SHARE, other, &taken));
     return value_edit(value, replace, taken.node);
 }
@@ -123,24 +123,24 @@ tensord_status tensord_auto_batch_size(tensord_value *value, int max_dims) {
 
 tensord_status tensord_select(tensord_value *value, const tensord_key *keys, size_t count,
                               bool strict, tensord_value **result) {
-    AUTO_SNAPSHOT struct snapshot tree = {0};
-    TRY(value_snapshot_branch(value, &tree));
+    AUTO_MOMENT struct moment tree = {0};
+    TRY(value_moment_branch(value, &tree));
     TRY(tree_keep(&tree.node, keys, count, strict));
     return value_new(value->store, node_take(&tree.node), result);
 }
 
 tensord_status tensord_exclude(tensord_value *value, const tensord_key *keys, size_t count,
                                tensord_value **result) {
-    AUTO_SNAPSHOT struct snapshot tree = {0};
-    TRY(value_snapshot_branch(value, &tree));
+    AUTO_MOMENT struct moment tree = {0};
+    TRY(value_moment_branch(value, &tree));
     TRY(tree_exclude(&tree.node, keys, count));
     return value_new(value->store, node_take(&tree.node), result);
 }
 
 tensord_status tensord_flatten_keys(tensord_value *value, const char *separator,
                                     tensord_value **result) {
-    AUTO_SNAPSHOT struct snapshot tree = {0};
-    TRY(value_snapshot_branch(value, &tree));
+    AUTO_MOMENT struct moment tree = {0};
+    TRY(value_moment_branch(value, &tree));
     tensord_status status = tree_flatten_keys(&tree.node, separator);
     if (status == STATUS_DEFER) {
         TRY(derive_node(value->store, &tree.node, &(struct step){.kind = STEP_DENSIFY}));
@@ -151,8 +151,8 @@ tensord_status tensord_flatten_keys(tensord_value *value, const char *separator,
 
 tensord_status tensord_unflatten_keys(tensord_value *value, const char *separator,
                                       tensord_value **result) {
-    AUTO_SNAPSHOT struct snapshot tree = {0};
-    TRY(value_snapshot_branch(value, &tree));
+    AUTO_MOMENT struct moment tree = {0};
+    TRY(value_moment_branch(value, &tree));
     TRY(tree_unflatten_keys(&tree.node, separator));
     return value_new(value->store, node_take(&tree.node), result);
 }

@@ -21,7 +21,7 @@ static void loader_drop(tensord_loader **loader) { tensord_loader_free(*loader);
 
 tensord_status loader_source(tensord_loader *loader, tensord_value **source) {
     AUTO_VALUE tensord_value *whole = loader->value ? value_ref(loader->value) : NULL;
-    AUTO_SNAPSHOT struct snapshot tree = {0};
+    AUTO_MOMENT struct moment tree = {0};
     if (!whole) TRY(tensord_get(loader->store, loader->name, NULL, &whole));
     TRY(intake_value(loader->store, INTAKE_SHARE, whole, &tree));
     TRY(check_branch(tree.node));

@@ -5,7 +5,7 @@
 
 tensord_status tensord_copy_to(tensord_store *store, tensord_value *data, int device,
                                tensord_value **copy) {
-    AUTO_SNAPSHOT struct snapshot tree = {0};
+    AUTO_MOMENT struct moment tree = {0};
     if (data->store == store && device == TENSORD_ANY_DEVICE) return tensord_clone(data, copy);
     TRY(intake_value_to(store, INTAKE_COPY, device, data, &tree));
     return value_new(store, node_take(&tree.node), copy);
@@ -31,11 +31,11 @@ static tensord_status mark_refillable(struct node *leaf, void *context) {
 
 tensord_status tensord_zeros(tensord_store *store, tensord_value *like, int ndim,
                              const int64_t *batch_size, int device, tensord_value **zeros) {
-    AUTO_SNAPSHOT struct snapshot row = {0};
+    AUTO_MOMENT struct moment row = {0};
     AUTO_NODE struct node *zero_row = NULL;
     AUTO_NODE struct node *rows = NULL;
     TRY(shape_check(ndim, batch_size));
-    TRY(value_snapshot_branch(like, &row));
+    TRY(value_moment_branch(like, &row));
     TRY(tree_map(row.node, zeros_like, NULL, &zero_row));
     struct shape shape = shape_from(ndim, batch_size);
     TRY(tree_expand(zero_row, 0, &shape, &rows));
@@ -54,7 +54,7 @@ static tensord_status call_about(tensord_store *store, enum op op, const char *n
 
 tensord_status tensord_name(tensord_store *store, const char *name, const char *tag,
                             tensord_value *data, tensord_value **stored) {
-    AUTO_SNAPSHOT struct snapshot tree = {0};
+    AUTO_MOMENT struct moment tree = {0};
     AUTO_CALL struct call *call = NULL;
     AUTO_VALUE tensord_value *made = NULL;
     TRY(call_about(store, OP_PUT, name, 3, &call));

@@ -11,7 +11,7 @@ struct pass {
     uint64_t number;
     tensord_position position; // after the batches that have been taken
     tensord_value *source;
-    struct snapshot tree; // the source's, kept by the daemon
+    struct moment tree; // the source's, kept by the daemon
     tensord_maker maker;
     bool has_unbatched; // entries, which a gather shares with its source
     int word_count;
@@ -59,7 +59,7 @@ static tensord_status order_batch(tensord_stream *stream, int ahead, struct orde
 static tensord_status collect_made(struct pass *pass, const struct order *order, bool waits,
                                    tensord_value **batch) {
     AUTO_VALUE tensord_value *made = NULL;
-    AUTO_SNAPSHOT struct snapshot tree = {0};
+    AUTO_MOMENT struct moment tree = {0};
     TRY(pass->maker.collect(pass->maker.context, order->serial, waits, &made));
     if (!made) return waits ? FAIL(TENSORD_E_VALUE, "the maker gave no batch") : TENSORD_OK;
     enum intake how = pass->maker.hands_over ? INTAKE_SHARE : INTAKE_PASS;
@@ -141,7 +141,7 @@ static void note_left(const struct pass *pass) {
 static void pass_destroy(tensord_stream *stream) {
     struct pass *pass = (struct pass *)stream;
     note_left(pass);
-    snapshot_free(&pass->tree);
+    moment_free(&pass->tree);
     tensord_free(pass->source);
     tensord_loader_free(pass->loader);
     free(pass);
@@ -180,7 +180,7 @@ static tensord_status prepare_to_work_ahead(struct pass *pass) {
     if (on_gpu(pass->tree.node)) return TENSORD_OK;
     TRY(board_ensure(store));
     TRY(blocks_publish(store, pass->tree.node)); // so that the daemon sees every write
-    TRY(snapshot_keep(store, &pass->tree));
+    TRY(moment_keep(store, &pass->tree));
     int64_t share = pass->tree.node->shape[0] / pass->loader->sharing.batch_size;
     struct survey survey = {store, .share = share ? share : 1};
     tree_visit(pass->tree.node, survey_leaf, &survey);

@@ -41,7 +41,7 @@ void tensord_queue_close(tensord_queue *queue) {
 
 tensord_status tensord_queue_put(tensord_queue *queue, tensord_value *item) {
     tensord_store *store = queue->value->store;
-    AUTO_SNAPSHOT struct snapshot tree = {0};
+    AUTO_MOMENT struct moment tree = {0};
     TRY(value_check_writable(queue->value));
     TRY(intake_value(store, INTAKE_PASS, item, &tree));
     TRY(check_branch(tree.node));

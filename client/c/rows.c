@@ -74,11 +74,11 @@ static bool has_lazy(const struct node *tree) {
     return is_lazy(tree);
 }
 
-tensord_status rows_snapshot(tensord_store *store, tensord_value *rows, struct snapshot *snapshot) {
-    TRY(value_snapshot_branch(rows, snapshot));
-    if (!has_lazy(snapshot->node)) return TENSORD_OK;
-    if (!rows->store) TRY(intake_tree(store, INTAKE_SHARE, &snapshot->node));
-    return derive_node(rows->store ? rows->store : store, &snapshot->node,
+tensord_status rows_moment(tensord_store *store, tensord_value *rows, struct moment *moment) {
+    TRY(value_moment_branch(rows, moment));
+    if (!has_lazy(moment->node)) return TENSORD_OK;
+    if (!rows->store) TRY(intake_tree(store, INTAKE_SHARE, &moment->node));
+    return derive_node(rows->store ? rows->store : store, &moment->node,
                        &(struct step){.kind = STEP_DENSIFY});
 }
 
@@ -146,13 +146,13 @@ tensord_status rows_check(const struct row_check *check, struct node *model, str
 }
 
 tensord_status tensord_write_row(tensord_value *value, int64_t at, tensord_value *row) {
-    AUTO_SNAPSHOT struct snapshot target = {0};
-    AUTO_SNAPSHOT struct snapshot source = {0};
+    AUTO_MOMENT struct moment target = {0};
+    AUTO_MOMENT struct moment source = {0};
     if (!value->store)
         return FAIL(TENSORD_E_VALUE, "only data that is in a store can be written to");
     TRY(value_check_writable(value));
-    TRY(value_snapshot_branch(value, &target));
-    TRY(value_snapshot_branch(row, &source));
+    TRY(value_moment_branch(value, &target));
+    TRY(value_moment_branch(row, &source));
     if (!target.node->ndim) return FAIL(TENSORD_E_INDEX, "there is no dimension to have rows");
     TRY(rows_check(&(struct row_check){value->store}, target.node, source.node));
     AUTO_PLAN struct plan plan = local_plan(value->store);

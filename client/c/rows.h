@@ -19,8 +19,8 @@ tensord_status rows_check_array(const struct row_check *check, const struct node
 tensord_status rows_check_plain(const struct node *tree);
 // Adds the key of the model's leaf at `position` to the last error, and returns `status`.
 tensord_status rows_name_leaf(tensord_status status, const struct node *model, int position);
-// A snapshot with lazy stacks made dense: in its own store, or else in `store`.
-tensord_status rows_snapshot(tensord_store *store, tensord_value *rows, struct snapshot *snapshot);
+// A moment with lazy stacks made dense: in its own store, or else in `store`.
+tensord_status rows_moment(tensord_store *store, tensord_value *rows, struct moment *moment);
 
 // Contiguous and on the host.
 static inline bool array_is_plain(const tensord_array *array) {

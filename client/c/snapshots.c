@@ -11,11 +11,11 @@
 
 struct saving {
     tensord_value *value;
-    struct snapshot tree; // unless it is a record that is saved
+    struct moment tree; // unless it is a record that is saved
     uint64_t changes;
 };
 
-static void saving_free(struct saving *saving) { snapshot_free(&saving->tree); }
+static void saving_free(struct saving *saving) { moment_free(&saving->tree); }
 
 static tensord_status request_about(const struct saving *saving, enum op op, struct call **call) {
     TRY(call_new(saving->value->store, op, 2, call));
@@ -94,7 +94,7 @@ static tensord_status save(tensord_value *value, const char *path) {
     if (!value->store) return FAIL(TENSORD_E_VALUE, "only data that is in a store can be saved");
     CLEANUP(saving_free) struct saving saving = {value};
     CLEANUP(replacement_close) struct replacement file = NO_REPLACEMENT;
-    if (!value->attachment) TRY(value_snapshot_branch(value, &saving.tree));
+    if (!value->attachment) TRY(value_moment_branch(value, &saving.tree));
     TRY(replacement_open(&file, path, 0666));
     tensord_status status = save_in_daemon(&saving, file.fd);
     TRY(status == TENSORD_E_DEVICE ? save_from_gpu(&saving, file.fd) : status);
@@ -136,12 +136,12 @@ static tensord_status resume_runtime(void *loading) {
 
 // Trees beyond the first few are kept by the daemon beforehand, so that any number fit one message.
 static tensord_status write_trees(struct call *call, const struct image *image,
-                                  struct snapshot *kept) {
+                                  struct moment *kept) {
     write_list(&call->writer, (size_t)image->trees.count);
     for (int at = 0; at < image->trees.count; at++) {
         kept[at].node = node_ref(image->trees.nodes[at]);
         TRY(blocks_publish(call->store, kept[at].node));
-        if (at && call->frame.end > MAX_FRAME / 4) TRY(snapshot_keep(call->store, &kept[at]));
+        if (at && call->frame.end > MAX_FRAME / 4) TRY(moment_keep(call->store, &kept[at]));
         write_source(call, &kept[at]);
     }
     return TENSORD_OK;
@@ -160,7 +160,7 @@ static tensord_status restore(tensord_store *store, const char *name, const stru
     write_string(&call->writer, image->tag);
     write_bytes(&call->writer, image->state.data, image->state.end);
     write_awaited_gpu(&call->writer, image);
-    AUTO_FREE struct snapshot *kept = calloc((size_t)image->trees.count + 1, sizeof *kept);
+    AUTO_FREE struct moment *kept = calloc((size_t)image->trees.count + 1, sizeof *kept);
     if (!kept) return FAIL_NOMEM();
     tensord_status status = write_trees(call, image, kept);
     write_list(&call->writer, (size_t)image->list_count);
@@ -168,7 +168,7 @@ static tensord_status restore(tensord_store *store, const char *name, const stru
         write_uint(&call->writer, call->blocks.name(&call->blocks, image->lists[at].block));
     write_bool(&call->writer, true); // the reply need not repeat the tree
     if (!status) status = call_run(&call);
-    for (int at = 0; at < image->trees.count; at++) snapshot_free(&kept[at]);
+    for (int at = 0; at < image->trees.count; at++) moment_free(&kept[at]);
     TRY(status);
     return value ? value_attach(call, made, value) : TENSORD_OK;
 }

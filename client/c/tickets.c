@@ -48,9 +48,9 @@ static tensord_status write_ticket(struct issue *issue) {
 static tensord_status make_ticket(struct issue *issue) {
     tensord_value *value = issue->value;
     if (!value->store) return FAIL(TENSORD_E_VALUE, "only data that is in a store can be sent");
-    AUTO_SNAPSHOT struct snapshot tree = {0};
+    AUTO_MOMENT struct moment tree = {0};
     if (!value_is_service(value)) {
-        TRY(value_snapshot(value, &tree));
+        TRY(value_moment(value, &tree));
         TRY(blocks_publish(value->store, tree.node));
     }
     issue->root = value_attached_root(value);
@@ -58,8 +58,8 @@ static tensord_status make_ticket(struct issue *issue) {
     if (issue->readonly && !value->readonly && !issue->root && tree.node) {
         struct node *flagged = NULL;
         TRY(tree_flagged(tree.node, TENSORD_READONLY, &flagged));
-        snapshot_free(&tree);
-        tree = (struct snapshot){.node = flagged};
+        moment_free(&tree);
+        tree = (struct moment){.node = flagged};
     }
     issue->number = UINT64_MAX; // a first draft, so that the ticket needs no memory once it exists
     TRY(write_ticket(issue));

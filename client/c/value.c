@@ -68,7 +68,7 @@ tensord_status value_new_nested(tensord_value *parent, uint64_t parent_stamp, te
 }
 
 static tensord_status read_kept_tree(struct call *call, struct reader *fields,
-                                     const struct node *similar, struct snapshot *tree) {
+                                     const struct node *similar, struct moment *tree) {
     TRY(call_take_hold(call, fields, &tree->kept));
     return read_tree(fields, &call->blocks, similar, &tree->node);
 }
@@ -158,7 +158,7 @@ void value_install(tensord_value *value, struct node *node, struct hold *kept) {
     value->stamp++;
 }
 
-void value_install_revision(tensord_value *root, uint64_t revision, struct snapshot *tree) {
+void value_install_revision(tensord_value *root, uint64_t revision, struct moment *tree) {
     struct attachment *attachment = root->attachment;
     if (revision <= attachment->revision) return;
     attachment->revision = revision;
@@ -186,7 +186,7 @@ tensord_status value_refresh(tensord_value *root) {
     write_bool(&call->writer, root->readonly);
     TRY(call_run(&call));
 
-    AUTO_SNAPSHOT struct snapshot tree = {0};
+    AUTO_MOMENT struct moment tree = {0};
     uint64_t revision = 0;
     if (!skip_nil(&call->value)) {
         struct reader fields = read_list(&call->value);
@@ -242,16 +242,16 @@ tensord_status value_lock_current(tensord_value *value) {
     return status;
 }
 
-tensord_status value_snapshot(tensord_value *value, struct snapshot *snapshot) {
+tensord_status value_moment(tensord_value *value, struct moment *moment) {
     TRY(value_lock_current(value));
-    *snapshot = (struct snapshot){node_ref(value->node), hold_ref(value->kept), value->stamp};
+    *moment = (struct moment){node_ref(value->node), hold_ref(value->kept), value->stamp};
     values_unlock();
     return TENSORD_OK;
 }
 
-tensord_status value_snapshot_branch(tensord_value *value, struct snapshot *snapshot) {
-    TRY(value_snapshot(value, snapshot));
-    return check_branch(snapshot->node);
+tensord_status value_moment_branch(tensord_value *value, struct moment *moment) {
+    TRY(value_moment(value, moment));
+    return check_branch(moment->node);
 }
 
 bool value_is_current(tensord_value *value, uint64_t stamp) {
@@ -262,39 +262,39 @@ bool value_is_current(tensord_value *value, uint64_t stamp) {
     return current;
 }
 
-void write_source(struct call *call, const struct snapshot *snapshot) {
-    if (snapshot->kept) write_uint(&call->writer, snapshot->kept->id);
-    else write_tree(&call->writer, snapshot->node, &call->blocks);
+void write_source(struct call *call, const struct moment *moment) {
+    if (moment->kept) write_uint(&call->writer, moment->kept->id);
+    else write_tree(&call->writer, moment->node, &call->blocks);
 }
 
-void write_sources(struct call *call, const struct snapshot *sources, size_t count) {
+void write_sources(struct call *call, const struct moment *sources, size_t count) {
     write_list(&call->writer, count);
-    for (const struct snapshot *source = sources; source < sources + count; source++) {
+    for (const struct moment *source = sources; source < sources + count; source++) {
         if (source > sources && !source->kept && is_shifted(source->node, sources->node))
             write_shifted(&call->writer, source->node);
         else write_source(call, source);
     }
 }
 
-tensord_status snapshot_keep(tensord_store *store, struct snapshot *snapshot) {
+tensord_status moment_keep(tensord_store *store, struct moment *moment) {
     AUTO_CALL struct call *call = NULL;
     TRY(call_new(store, OP_KEEP, 1, &call));
-    write_source(call, snapshot);
+    write_source(call, moment);
     TRY(call_run(&call));
-    return call_take_hold(call, &call->value, &snapshot->kept);
+    return call_take_hold(call, &call->value, &moment->kept);
 }
 
-tensord_status value_keep(tensord_value *value, struct snapshot *snapshot) {
-    if (snapshot->kept || on_gpu(snapshot->node)) return TENSORD_OK;
+tensord_status value_keep(tensord_value *value, struct moment *moment) {
+    if (moment->kept || on_gpu(moment->node)) return TENSORD_OK;
     values_lock();
     bool is_reused = value->was_sent;
     value->was_sent = true;
     values_unlock();
     if (!is_reused) return TENSORD_OK;
 
-    TRY(snapshot_keep(value->store, snapshot));
+    TRY(moment_keep(value->store, moment));
     values_lock();
-    if (value->stamp == snapshot->stamp && !value->kept) value->kept = hold_ref(snapshot->kept);
+    if (value->stamp == moment->stamp && !value->kept) value->kept = hold_ref(moment->kept);
     values_unlock();
     return TENSORD_OK;
 }

@@ -36,22 +36,22 @@ struct tensord_value {
 };
 
 // A value at one moment.
-struct snapshot {
+struct moment {
     struct node *node;
     struct hold *kept;
     uint64_t stamp;
 };
 
-#define AUTO_SNAPSHOT CLEANUP(snapshot_free)
-static inline void snapshot_free(struct snapshot *snapshot) {
-    node_drop(&snapshot->node);
-    hold_unref(snapshot->kept);
+#define AUTO_MOMENT CLEANUP(moment_free)
+static inline void moment_free(struct moment *moment) {
+    node_drop(&moment->node);
+    hold_unref(moment->kept);
 }
 
-// For a snapshot whose tree is about to differ from the one that the daemon keeps.
-static inline void snapshot_unkeep(struct snapshot *snapshot) {
-    hold_unref(snapshot->kept);
-    snapshot->kept = NULL;
+// For a moment whose tree is about to differ from the one that the daemon keeps.
+static inline void moment_unkeep(struct moment *moment) {
+    hold_unref(moment->kept);
+    moment->kept = NULL;
 }
 
 static inline tensord_value *value_ref(tensord_value *value) {
@@ -97,7 +97,7 @@ static inline tensord_value *root_of(tensord_value *value) {
 // Takes over both references.
 void value_install(tensord_value *value, struct node *node, struct hold *kept);
 // Takes over `tree`, unless another thread's reply has overtaken it.
-void value_install_revision(tensord_value *root, uint64_t revision, struct snapshot *tree);
+void value_install_revision(tensord_value *root, uint64_t revision, struct moment *tree);
 
 // These take over `node`, even if they fail.
 tensord_status value_new(tensord_store *store, struct node *node, tensord_value **value);
@@ -122,16 +122,16 @@ tensord_status value_pass(tensord_value *value, tensord_store *store, tensord_va
 tensord_status board_ensure(tensord_store *store);
 
 // Catches up with the daemon first if it is attached.
-tensord_status value_snapshot(tensord_value *value, struct snapshot *snapshot);
+tensord_status value_moment(tensord_value *value, struct moment *moment);
 // Likewise, and refuses a leaf.
-tensord_status value_snapshot_branch(tensord_value *value, struct snapshot *snapshot);
+tensord_status value_moment_branch(tensord_value *value, struct moment *moment);
 bool value_is_current(tensord_value *value, uint64_t stamp);
 // Has the daemon keep a tree: now, or only if it is about to be sent for the second time.
-tensord_status snapshot_keep(tensord_store *store, struct snapshot *snapshot);
-tensord_status value_keep(tensord_value *value, struct snapshot *snapshot);
-void write_source(struct call *call, const struct snapshot *snapshot);
+tensord_status moment_keep(tensord_store *store, struct moment *moment);
+tensord_status value_keep(tensord_value *value, struct moment *moment);
+void write_source(struct call *call, const struct moment *moment);
 // The sources of a `derive`, which may refer to the first.
-void write_sources(struct call *call, const struct snapshot *sources, size_t count);
+void write_sources(struct call *call, const struct moment *sources, size_t count);
 
 // A new reference to the attached value that this one is, or lies in; or NULL.
 tensord_value *value_attached_root(tensord_value *value);

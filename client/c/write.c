@@ -6,15 +6,15 @@
 
 struct write {
     tensord_value *value;
-    struct snapshot target;
+    struct moment target;
     const struct index *index;
-    struct snapshot source;
+    struct moment source;
     bool source_is_outside; // so it must be staged before the daemon can read it
 };
 
 static void write_free(struct write *write) {
-    snapshot_free(&write->target);
-    snapshot_free(&write->source);
+    moment_free(&write->target);
+    moment_free(&write->source);
 }
 
 static bool has_requests(const tensord_store *store) {
@@ -61,7 +61,7 @@ static tensord_status write_privately(const struct write *write) {
 
 static tensord_status stage(struct write *write) {
     if (!write->source_is_outside && !on_gpu(write->source.node)) return TENSORD_OK;
-    snapshot_unkeep(&write->source);
+    moment_unkeep(&write->source);
     tensord_status status = intake_tree(write->value->store, INTAKE_SEND, &write->source.node);
     if (status == TENSORD_E_FULL)
         return FAIL(status, "a write to shared data needs room for a copy of its source: %s",
@@ -72,7 +72,7 @@ static tensord_status stage(struct write *write) {
 }
 
 static tensord_status copy_source(struct write *write) {
-    snapshot_unkeep(&write->source);
+    moment_unkeep(&write->source);
     TRY(intake_tree(write->value->store, INTAKE_COPY, &write->source.node));
     write->source_is_outside = false;
     return TENSORD_OK;
@@ -158,7 +158,7 @@ static tensord_status begin(struct write *write, tensord_value *source) {
     TRY(value_check_writable(write->value));
     write->source_is_outside = !source->store;
     TRY(intake_value(source->store ? store : NULL, INTAKE_SEND, source, &write->source));
-    return value_snapshot_branch(write->value, &write->target);
+    return value_moment_branch(write->value, &write->target);
 }
 
 static tensord_status add_defaults(struct node **tree, const void *grown) {
@@ -191,9 +191,9 @@ tensord_status tensord_assign(tensord_value *value, const tensord_index *index, 
     tensord_status status = carry_out(&write);
     if (status != TENSORD_E_KEY) return status;
     TRY(add_missing_keys(&write));
-    snapshot_free(&write.target);
-    write.target = (struct snapshot){0};
-    if (!(status = value_snapshot(value, &write.target))) status = carry_out(&write);
+    moment_free(&write.target);
+    write.target = (struct moment){0};
+    if (!(status = value_moment(value, &write.target))) status = carry_out(&write);
     // Others may be writing to the new keys by now, so they must stay.
     return status ? FAIL(status, "each new key has been added, as zeros, but: %s", error_message())
                   : TENSORD_OK;
@@ -205,7 +205,7 @@ static tensord_status begin_entry(struct write *write, tensord_key key, tensord_
     write->index = &whole;
     TRY(begin(write, source));
     if (!key) return TENSORD_OK;
-    snapshot_unkeep(&write->target);
+    moment_unkeep(&write->target);
     return tree_keep(&write->target.node, &key, 1, true);
 }
 
@@ -217,8 +217,8 @@ tensord_status tensord_assign_entry(tensord_value *value, tensord_key key, tenso
     AUTO_NODE struct node *entry = NULL;
     TRY(tree_flagged(write.source.node,
                      is_unbatched(tree_peek(target, key)) ? TENSORD_UNBATCHED : 0, &entry));
-    snapshot_free(&write.source);
-    write.source = (struct snapshot){0};
+    moment_free(&write.source);
+    write.source = (struct moment){0};
     TRY(dict_new(target->ndim, target->shape, NULL, &write.source.node));
     TRY(tree_set(&write.source.node, key, entry));
     return carry_out(&write);

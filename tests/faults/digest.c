@@ -45,8 +45,8 @@ static void digest_node(uint64_t *digest, const struct node *node) {
 tensord_status digest_value(uint64_t *digest, tensord_value *value) {
     if (!value || value_is_service(value)) return TENSORD_OK;
     AUTO_VALUE tensord_value *on_cpu = NULL;
-    AUTO_SNAPSHOT struct snapshot tree = {0};
-    TRY(value_snapshot(value, &tree));
+    AUTO_MOMENT struct moment tree = {0};
+    TRY(value_moment(value, &tree));
     DIGEST(digest, (int64_t)node_devices(tree.node));
     if (on_gpu(tree.node)) TRY(tensord_to(value, TENSORD_CPU, &on_cpu));
     digest_node(digest, on_cpu ? on_cpu->node : tree.node);

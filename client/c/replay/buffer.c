@@ -114,10 +114,10 @@ static tensord_status size_like(tensord_value *value, struct node *like) {
 tensord_status tensord_replay_new(tensord_store *store, const char *name,
                                   const tensord_replay_options *options, tensord_value **value) {
     struct gpu_uuid exists;
-    AUTO_SNAPSHOT struct snapshot like = {0};
+    AUTO_MOMENT struct moment like = {0};
     if (options->device) TRY(gpu_uuid_of(options->device, &exists));
     if (options->like) {
-        TRY(rows_snapshot(store, options->like, &like));
+        TRY(rows_moment(store, options->like, &like));
         TRY(rows_check_plain(like.node));
     }
     AUTO_CALL struct call *call = NULL;

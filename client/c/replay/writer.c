@@ -296,15 +296,15 @@ static tensord_status add_tree(tensord_writer *writer, struct node *tree, int64_
 
 tensord_status tensord_writer_add(tensord_writer *writer, tensord_value *step,
                                   const tensord_array *mask, const tensord_array *priorities) {
-    AUTO_SNAPSHOT struct snapshot tree = {0};
-    TRY(rows_snapshot(writer->replay->store, step, &tree));
+    AUTO_MOMENT struct moment tree = {0};
+    TRY(rows_moment(writer->replay->store, step, &tree));
     return add_tree(writer, tree.node, -1, mask, priorities);
 }
 
 tensord_status tensord_writer_extend(tensord_writer *writer, tensord_value *steps,
                                      const tensord_array *mask, const tensord_array *priorities) {
-    AUTO_SNAPSHOT struct snapshot tree = {0};
-    TRY(rows_snapshot(writer->replay->store, steps, &tree));
+    AUTO_MOMENT struct moment tree = {0};
+    TRY(rows_moment(writer->replay->store, steps, &tree));
     const struct node *first = tree.node;
     while (!first->ndim && !is_leaf(first) && first->count) first = first->children[0];
     if (!first->ndim)
