@@ -26,7 +26,7 @@ Tensors = dict[str, torch.Tensor]
 GPU = "cuda:0"
 BATCH = 256
 INDEX_SETS = 512
-PATIENCE = 120
+SPAWN = torch.multiprocessing.get_context("spawn")
 WORKERS = 8
 
 # As in workloads.py, which cannot be imported without tensordict.
@@ -271,35 +271,35 @@ def measure_bandwidth(work: Workload) -> bool:
     return share >= 0.8
 
 
-def consume(batches: Any, answers: Any) -> None:
-    while (message := batches.get()) is not None:
-        batch, checks = message
-        leaves = finished(batch)
-        answer = [leaf.sum().item() if checks else leaf.numel() for leaf in leaves]
-        del message, batch, leaves
+def consume(queue: Any, checks: Any, answers: Any) -> None:
+    while True:
+        leaves = finished(queue.get())
+        answer = [leaf.sum().item() if checks.value else leaf.numel() for leaf in leaves]
+        del leaves
         answers.send(answer)
 
 
 @contextmanager
-def consumer() -> Iterator[Callable[[Any, bool], Any]]:
-    """Gives a function that passes a batch to another process, and waits until that is done."""
-    context = torch.multiprocessing.get_context("spawn")
-    batches = context.SimpleQueue()
-    answers, their_end = context.Pipe(duplex=False)
-    process = context.Process(target=consume, args=(batches, their_end), daemon=True)
+def consumer(queue: Any) -> Iterator[Callable[[Any, bool], Any]]:
+    """Gives a function that passes a batch to another process, and waits until that has it."""
+    answers, their_end = SPAWN.Pipe(duplex=False)
+    checks = SPAWN.RawValue("b")
+    process = SPAWN.Process(target=consume, args=(queue, checks, their_end), daemon=True)
     process.start()
     their_end.close()
 
-    def send(batch: Any, checks: bool) -> Any:
-        batches.put((batch, checks))
+    def send(batch: Any, sums: bool) -> Any:
+        checks.value = sums
+        queue.put(batch)
         return answers.recv()
 
     yield send
-    batches.put(None)
-    process.join(PATIENCE)
+    process.kill()
+    process.join()
 
 
 def measure_passing(work: Workload, daemon: int) -> bool:
+    """The target is for tensord's own queue. A handle can travel in the peer's as well."""
     fresh: dict[str, Any] = {}
 
     def draw() -> None:
@@ -307,21 +307,27 @@ def measure_passing(work: Workload, daemon: int) -> bool:
         fresh.update(ours=work.ours[rows], theirs=work.gather_tensors(rows))
         torch.cuda.synchronize()
 
-    def check(ours: Any, theirs: Any) -> None:
-        if ours != theirs or send(fresh["ours"], True) != send(fresh["theirs"], True):
-            raise AssertionError("tensord and its peer disagree")
+    def row(route: str, target: float | None, ours: Callable[[Any, bool], Any]) -> Row:
+        def check(*answers: Any) -> None:
+            draw()
+            if answers[0] != answers[1] or ours(fresh["ours"], True) != theirs(
+                fresh["theirs"], True
+            ):
+                raise AssertionError("tensord and its peer disagree")
 
-    with consumer() as send:
-        row = Row(
-            f"pass {BATCH} rows to another process, {work.name}",
+        return Row(
+            f"pass {BATCH} rows to another process, {work.name}, {route}",
             "torch's CUDA IPC queue",
-            5,
-            lambda _: send(fresh["ours"], False),
-            lambda _: send(fresh["theirs"], False),
+            target,
+            lambda _: ours(fresh["ours"], False),
+            lambda _: theirs(fresh["theirs"], False),
             check,
             before=draw,
         )
-        return meets(row, daemon)
+
+    with consumer(SPAWN.SimpleQueue()) as theirs, consumer(work.ours.store.queue(None)) as queued:
+        measure(row("as a handle in that queue", None, theirs), daemon)
+        return meets(row("by tensord's queue", 5, queued), daemon)
 
 
 def main() -> None:
