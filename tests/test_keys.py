@@ -60,6 +60,16 @@ def test_setdefault_delete_rename_and_update(td):
         td.rename_key_("a", ("n", "b"), safe=True)
 
 
+def test_a_renamed_dict_takes_edits_under_its_new_key(td):
+    leaf, before = td["a"], td["n"]
+    td.rename_key_("n", "o").rename_key_("a", "z")
+    td["o"]["new"] = np.ones(3)
+    td["o", "newer"] = np.ones(3)
+    assert list(td.clone()["o"].keys()) == list(td["o"].keys()) == ["b", "m", "new", "newer"]
+    assert list(before.keys()) == ["b", "m"]
+    assert td["z"] is leaf
+
+
 @pytest.mark.parametrize(
     "write",
     [

@@ -226,7 +226,10 @@ bool rename_entry(Handle *self, tensord_key from, tensord_key to, bool safe) {
     CLEANUP(aside_free) struct aside aside = put_aside(self);
     if (!bring_back(self, &aside, tensord_rename(self->value, from, to, safe)))
         return !PyErr_Occurred();
-    PyObject *object = close_gap(self, position);
-    self->objects[self->entries.count - 1] = object;
+    // A nested handle follows the old key, so writes through it would be lost.
+    AUTO_OBJECT PyObject *object = close_gap(self, position);
+    int last = self->entries.count - 1;
+    if (tensord_entries_kind(&self->entries, last) == TENSORD_LEAF)
+        self->objects[last] = Py_XNewRef(object);
     return true;
 }
