@@ -43,7 +43,7 @@ double tensord_set_timeout(double seconds);
 
 // For language runtimes. `pause` is called before a thread sleeps or copies much, and `resume`
 // after it with what `pause` returned. `interrupted` is asked a few times a second during a wait,
-// and once more when a queue's item ends one.
+// and once more before a queue hands over an item.
 typedef struct tensord_hooks {
     void *(*pause)(void);
     void (*resume)(void *paused);

@@ -17,14 +17,14 @@
 struct wait {
     tensord_store *store;
     int64_t deadline;
-    bool has_runtime, is_paused, has_slept;
+    bool has_runtime, is_paused;
     void *paused;
 };
 
 static void wait_pause(struct wait *wait) {
     if (!wait->has_runtime || wait->is_paused) return;
     wait->paused = runtime_pause();
-    wait->is_paused = wait->has_slept = true;
+    wait->is_paused = true;
 }
 
 static void wait_unlock(struct wait *wait) {
@@ -143,9 +143,8 @@ static void await_cancellation(struct wait *wait, struct call *call) {
 }
 
 // An interrupt that came with the item would make the program drop it, so that is looked for too.
-static tensord_status await_item(struct wait *wait, struct call *call) {
-    tensord_status status = await(wait, call);
-    if (!status && wait->has_slept) status = check_interrupt(wait);
+static tensord_status end_pop(struct wait *wait, struct call *call, tensord_status status) {
+    if (!status) status = check_interrupt(wait);
     if (status == TENSORD_E_INTERRUPTED) await_cancellation(wait, call);
     return status;
 }
@@ -335,8 +334,8 @@ tensord_status call_exchange(struct call **pointer) {
     }
     pthread_mutex_lock(&store->lock);
     tensord_status status = call->is_ahead ? check_open(call) : send_request(&wait, call);
-    if (!status && !has_answer(call))
-        status = (call->op == OP_POP ? await_item : await)(&wait, call);
+    if (!status && !has_answer(call)) status = await(&wait, call);
+    if (call->op == OP_POP) status = end_pop(&wait, call, status);
     if (status == TENSORD_E_NOMEM && call->is_resumable) call->is_ahead = call->state == CALL_SENT;
     else if (abandon_locked(call)) *pointer = NULL;
     wait_unlock(&wait);

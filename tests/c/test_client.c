@@ -286,6 +286,32 @@ static void stopping_takes_force_while_data_is_unsaved(void **state) {
     tensord_close(brief);
 }
 
+static bool always(void) { return true; }
+
+// The item is ready, so the daemon answers before the client would go to sleep.
+static void a_get_that_need_not_wait_notices_an_interrupt(void **state) {
+    (void)state;
+    tensord_value *named = NULL;
+    tensord_value *item = NULL;
+    tensord_queue *queue = NULL;
+    assert_ok(tensord_queue_new(store, NULL, NULL, &named));
+    assert_ok(tensord_queue_open(named, &queue));
+    for (int round = 0; round < 20; round++) {
+        assert_ok(tensord_queue_put(queue, stored));
+        tensord_set_hooks(&(tensord_hooks){.interrupted = always});
+        tensord_status status = tensord_queue_get(queue, &item);
+        tensord_set_hooks(&(tensord_hooks){0});
+        assert_int_equal(status, TENSORD_E_INTERRUPTED);
+        int64_t waiting = 0;
+        assert_ok(tensord_queue_length(queue, &waiting));
+        assert_int_equal(waiting, 1);
+        assert_ok(tensord_queue_get(queue, &item));
+        tensord_free(item);
+    }
+    tensord_queue_close(queue);
+    tensord_free(named);
+}
+
 #define WITH_STORE(function) cmocka_unit_test_setup_teardown(function, set_up, tear_down)
 
 int main(void) {
@@ -299,6 +325,7 @@ int main(void) {
         WITH_STORE(a_name_is_loaded_once_for_each_tag),
         WITH_STORE(writes_to_an_isolated_array_stay_private),
         WITH_STORE(stopping_takes_force_while_data_is_unsaved),
+        WITH_STORE(a_get_that_need_not_wait_notices_an_interrupt),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
