@@ -1,5 +1,6 @@
 #include "shm/convert.h"
 
+#include "shm/isa.h"
 #include "shm/number.h"
 
 // Values pass through a batch, so that each dtype needs one loop to load and one to store.
@@ -31,39 +32,10 @@ static void store(const struct number *batch, tensord_dtype dtype, char *to, int
     }
 }
 
-// The usual dtypes also have a loop for each pair, which the compiler turns into vector code.
-#define USUAL_DTYPES(X) X(UINT8, 1) X(INT32, 4) X(INT64, 8) X(FLOAT32, 4) X(FLOAT64, 8)
-
-PORTABLE bool convert_from_usual(tensord_dtype to_dtype, char *restrict to, int64_t to_size,
-                                 tensord_dtype from_dtype, const char *restrict from,
-                                 int64_t count) {
-#define FROM(NAME, size)                                                                           \
-    case TENSORD_##NAME:                                                                           \
-        for (int64_t at = 0; at < count; at++)                                                     \
-            number_store(to_dtype, to + at * to_size,                                              \
-                         number_load(TENSORD_##NAME, from + at * (size)));                         \
-        return true;
-    switch (from_dtype) {
-        USUAL_DTYPES(FROM)
-    default: return false;
-    }
-}
-
-static bool convert_usual(tensord_dtype to_dtype, char *to, tensord_dtype from_dtype,
-                          const char *from, int64_t count) {
-#define TO(NAME, size)                                                                             \
-    case TENSORD_##NAME:                                                                           \
-        return convert_from_usual(TENSORD_##NAME, to, size, from_dtype, from, count);
-    switch (to_dtype) {
-        USUAL_DTYPES(TO)
-    default: return false;
-    }
-}
-
 void convert(tensord_dtype to_dtype, char *to, int64_t to_step, tensord_dtype from_dtype,
              const char *from, int64_t from_step, int64_t count) {
     if (to_step == dtype_size(to_dtype) && from_step == dtype_size(from_dtype) &&
-        convert_usual(to_dtype, to, from_dtype, from, count))
+        isa_best()->convert(to_dtype, to, from_dtype, from, count))
         return;
     struct number batch[BATCH];
     for (int64_t done = 0; done < count; done += BATCH) {

@@ -2,6 +2,8 @@
 
 #include <string.h>
 
+#include "shm/convert_loops.h"
+
 #define LOW_BITS UINT64_C(0x0101010101010101)
 
 // One bit, the lowest, for each nonzero byte.
@@ -54,8 +56,14 @@ static void fence_portable(void) {}
 
 static void fill_portable(char *to, const char *pattern, size_t length) { FILL_VECTORS(16); }
 
-static const struct isa portable = {
-    "portable", {count_portable, compact_portable}, stream_portable, fence_portable, fill_portable};
+static bool convert_portable(tensord_dtype to_dtype, char *to, tensord_dtype from_dtype,
+                             const char *from, int64_t count) {
+    return convert_in_loops(to_dtype, to, from_dtype, from, count);
+}
+
+static const struct isa portable = {"portable",      {count_portable, compact_portable},
+                                    stream_portable, fence_portable,
+                                    fill_portable,   convert_portable};
 
 #if defined(__x86_64__)
 #include <immintrin.h>
@@ -151,12 +159,17 @@ AVX512 static void stream_avx512(char *to, const char *from, size_t length) {
 
 AVX2 static void fill_avx2(char *to, const char *pattern, size_t length) { FILL_VECTORS(32); }
 
+AVX2 static bool convert_avx2(tensord_dtype to_dtype, char *to, tensord_dtype from_dtype,
+                              const char *from, int64_t count) {
+    return convert_in_loops(to_dtype, to, from_dtype, from, count);
+}
+
 static void fence_x86(void) { _mm_sfence(); }
 
 static const struct isa avx2 = {
-    "avx2", {count_avx2, compact_avx2}, stream_avx2, fence_x86, fill_avx2};
+    "avx2", {count_avx2, compact_avx2}, stream_avx2, fence_x86, fill_avx2, convert_avx2};
 static const struct isa avx512 = {
-    "avx512", {count_avx2, compact_avx512}, stream_avx512, fence_x86, fill_avx2};
+    "avx512", {count_avx2, compact_avx512}, stream_avx512, fence_x86, fill_avx2, convert_avx2};
 
 const struct isa *const *isa_supported(void) {
     static const struct isa *const all[] = {&avx512, &avx2, &portable, NULL};

@@ -13,6 +13,9 @@ struct isa {
     void (*fence)(void);
     // Repeats FILL_PATTERN bytes, whose period divides 16, over at least as many.
     void (*fill)(char *to, const char *pattern, size_t length);
+    // Between contiguous elements. False if it has no loop for these dtypes.
+    bool (*convert)(tensord_dtype to_dtype, char *to, tensord_dtype from_dtype, const char *from,
+                    int64_t count);
 };
 
 // Those that this CPU can run, best first, ended by NULL.

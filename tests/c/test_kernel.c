@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "shm/kernel.h"
+#include "shm/number.h"
 #include "tests/c/harness.h"
 
 static void masks_on_every_instruction_set(void **state) {
@@ -25,6 +26,50 @@ static void masks_on_every_instruction_set(void **state) {
             assert_int_equal((*isa)->masks.compact(mask, length, count, positions), count);
             assert_memory_equal(positions, expected, (size_t)count * sizeof *positions);
         }
+}
+
+// Returns whether the instruction set has a loop for these dtypes.
+static bool check_conversion(const struct isa *isa, tensord_dtype to, tensord_dtype from,
+                             const char *given, int64_t count) {
+    size_t bytes = (size_t)(count * dtype_size(to));
+    AUTO_FREE char *made = malloc(bytes);
+    AUTO_FREE char *expected = malloc(bytes);
+    if (!isa->convert(to, made, from, given, count)) return false;
+    for (int64_t at = 0; at < count; at++)
+        number_store(to, expected + at * dtype_size(to),
+                     number_load(from, given + at * dtype_size(from)));
+    assert_int_equal(memcmp(made, expected, bytes), 0);
+    return true;
+}
+
+// The highest 16 bits take every value. Those below are ties of rounding, or just beside one.
+static void fill_with_edges(char *values, int64_t size, int64_t count) {
+    static const uint64_t tails[] = {0,      1,      0x0fff, 0x1000, 0x1001,
+                                     0x3000, 0x7fff, 0x8000, 0x8001, 0xffff};
+    for (int64_t at = 0; at < count; at++) {
+        uint64_t bits = (uint64_t)at << 48 | tails[random_below(10)] << 32;
+        bits = size == 1 ? (uint64_t)at : bits >> (64 - 8 * size);
+        memcpy(values + at * size, &bits, (size_t)size);
+    }
+}
+
+static void conversions_on_every_instruction_set(void **state) {
+    (void)state;
+    enum { COUNT = (1 << 16) + 37 };
+    static const tensord_dtype usual[] = {TENSORD_UINT8,   TENSORD_INT32,    TENSORD_INT64,
+                                          TENSORD_FLOAT16, TENSORD_BFLOAT16, TENSORD_FLOAT32,
+                                          TENSORD_FLOAT64};
+    AUTO_FREE char *given = calloc(COUNT, (size_t)dtype_size(TENSORD_FLOAT64));
+    for (const struct isa *const *isa = isa_supported(); *isa; isa++) {
+        int loops = 0;
+        for (int from = 0; from < 7; from++) {
+            fill_with_edges(given, dtype_size(usual[from]), COUNT);
+            for (int to = 0; to < 7; to++)
+                if (to != from)
+                    loops += check_conversion(*isa, usual[to], usual[from], given, COUNT);
+        }
+        assert_int_equal(loops, 24);
+    }
 }
 
 static void streaming_copies_at_any_alignment(void **state) {
@@ -150,7 +195,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(masks_on_every_instruction_set), TEST(streaming_copies_at_any_alignment),
         TEST(fills_at_any_alignment),         TEST(small_jobs_of_every_width),
-        TEST(large_jobs_on_threads),
+        TEST(large_jobs_on_threads),          TEST(conversions_on_every_instruction_set),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
