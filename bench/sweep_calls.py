@@ -235,7 +235,9 @@ class Tensordict(Handles):
         super().__init__(inputs, tensordict.TensorDict(tensors, inputs.shape), True)
 
     def take_in(self, leaves: dict[str, Any]) -> Any:
-        return tensordict.TensorDict(leaves, self.batch_size(leaves)).clone()
+        """A copy with contiguous rows, as tensord's is. A clone would stay permuted."""
+        td = tensordict.TensorDict(leaves, self.batch_size(leaves))
+        return td.contiguous() if self.case.layout == "permuted" else td.clone()
 
     def epoch(self) -> Call:
         return self.gather()
@@ -303,11 +305,14 @@ class Numpy(Side):
     def cat(self) -> Call:
         return self._join(np.concatenate)
 
-    def clone(self) -> Call:
+    def clone(self, order: str = "K") -> Call:
         pieces = self._pieces()
-        return lambda n: [array.copy() for array in pieces[n % PIECES]]
+        return lambda n: [array.copy(order) for array in pieces[n % PIECES]]
 
-    contiguous = put = clone
+    def contiguous(self) -> Call:
+        return self.clone("C")
+
+    put = contiguous
 
     def _assign(self, picks: list[Any], sources: Any) -> Call:
         pairs = list(zip(self.arrays, sources, strict=True))

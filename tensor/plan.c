@@ -91,15 +91,21 @@ static tensord_status reserve(struct plan *plan, struct node *leaf) {
     return TENSORD_OK;
 }
 
-tensord_status plan_output(struct plan *plan, tensord_dtype dtype, int device, int ndim,
-                           const int64_t *shape, struct node **leaf) {
+// `strides` leave no gaps, and NULL ones are contiguous.
+static tensord_status add_output(struct plan *plan, tensord_dtype dtype, int device, int ndim,
+                                 const int64_t *shape, const int64_t *strides, struct node **leaf) {
     if (!plan) return STATUS_DEFER;
     AUTO_NODE struct node *made = NULL;
-    TRY(leaf_new(dtype, ndim, shape, NULL, &made));
+    TRY(leaf_new(dtype, ndim, shape, strides, &made));
     made->device = device;
     if (node_numel(made)) TRY(reserve(plan, made));
     *leaf = node_take(&made);
     return TENSORD_OK;
+}
+
+tensord_status plan_output(struct plan *plan, tensord_dtype dtype, int device, int ndim,
+                           const int64_t *shape, struct node **leaf) {
+    return add_output(plan, dtype, device, ndim, shape, NULL, leaf);
 }
 
 void plan_place(struct plan *plan, struct storage *const *blocks) {
@@ -247,9 +253,9 @@ tensord_status plan_copy_whole(struct plan *plan, struct node *to, int64_t offse
 }
 
 static tensord_status copy_directly(struct plan *plan, struct node *leaf, int device,
-                                    struct node **copy) {
+                                    const int64_t *strides, struct node **copy) {
     AUTO_NODE struct node *made = NULL;
-    TRY(plan_output(plan, leaf->dtype, device, leaf->ndim, leaf->shape, &made));
+    TRY(add_output(plan, leaf->dtype, device, leaf->ndim, leaf->shape, strides, &made));
     made->flags = leaf->flags & TENSORD_UNBATCHED;
     struct layout to;
     struct layout from;
@@ -270,7 +276,7 @@ static bool is_in_reach(const struct node *leaf, int device) {
 static tensord_status prepare_on(struct plan *plan, int device, struct node **leaf) {
     struct node *copy = NULL;
     plan->is_preparing = true;
-    tensord_status status = copy_directly(plan, *leaf, device, &copy);
+    tensord_status status = copy_directly(plan, *leaf, device, NULL, &copy);
     plan->is_preparing = false;
     if (!status) node_replace(leaf, copy);
     return status;
@@ -290,12 +296,44 @@ tensord_status plan_reach(struct plan *plan, struct node *leaf, int device, stru
 
 tensord_status plan_copy_to(struct plan *plan, struct node *leaf, int device, struct node **copy) {
     if (!plan) return STATUS_DEFER;
-    return is_in_reach(leaf, device) ? copy_directly(plan, leaf, device, copy)
+    return is_in_reach(leaf, device) ? copy_directly(plan, leaf, device, NULL, copy)
                                      : plan_reach(plan, leaf, device, copy);
 }
 
 tensord_status plan_clone(struct node *leaf, void *plan, struct node **copy) {
-    return copy_directly(plan, leaf, leaf->device, copy);
+    return copy_directly(plan, leaf, leaf->device, NULL, copy);
+}
+
+// How far apart a dimension's elements lie, or 0 if that says nothing about its place in memory.
+static int64_t spacing(const struct node *leaf, int dim) {
+    return leaf->shape[dim] > 1 ? llabs(leaf_strides(leaf)[dim]) : 0;
+}
+
+// Strides without gaps, in the order of the leaf's own. A dimension without spacing keeps its
+// place.
+static void strides_in_order(const struct node *leaf, int64_t *strides) {
+    int order[TENSORD_MAX_DIMS] = {0}; // outermost first
+    for (int dim = 0; dim < leaf->ndim; dim++) {
+        int place = order[dim] = dim;
+        for (int before = dim - 1; before >= 0; before--) {
+            int64_t other = spacing(leaf, order[before]);
+            if (!other || other >= spacing(leaf, dim)) continue;
+            order[place] = order[before];
+            order[place = before] = dim;
+        }
+    }
+    int64_t stride = 1;
+    for (int at = leaf->ndim - 1; at >= 0; at--) {
+        strides[order[at]] = stride;
+        stride *= leaf->shape[order[at]];
+    }
+}
+
+tensord_status plan_clone_in_order(struct node *leaf, void *plan, struct node **copy) {
+    if (leaf->device || !node_numel(leaf)) return plan_clone(leaf, plan, copy);
+    int64_t strides[TENSORD_MAX_DIMS];
+    strides_in_order(leaf, strides);
+    return copy_directly(plan, leaf, TENSORD_CPU, strides, copy);
 }
 
 tensord_status plan_read(struct plan *plan, struct node *leaf, struct node **readable) {

@@ -121,6 +121,8 @@ tensord_status plan_reach(struct plan *plan, struct node *leaf, int device, stru
 tensord_status plan_read(struct plan *plan, struct node *leaf, struct node **readable);
 // A private contiguous copy on the leaf's own device. A leaf_mapper whose context is the plan.
 tensord_status plan_clone(struct node *leaf, void *plan, struct node **copy);
+// Likewise, but on the host its dimensions lie in memory in the leaf's order, as torch's clone has.
+tensord_status plan_clone_in_order(struct node *leaf, void *plan, struct node **copy);
 
 #define FAIL_CLIENT_RUNS_GPU()                                                                     \
     FAIL(TENSORD_E_DEVICE, "the daemon copies only on the host; a client launches copies on a "    \

@@ -31,7 +31,17 @@ tensord_status step_gather(struct node *source, const struct step *step, struct 
 tensord_status step_clone(struct node *source, const struct step *step, struct plan *plan,
                           struct node **result) {
     (void)step;
+    return tree_map(source, plan_clone_in_order, plan, result);
+}
+
+tensord_status step_copy(struct node *source, const struct step *step, struct plan *plan,
+                         struct node **result) {
+    (void)step;
     return tree_map(source, plan_clone, plan, result);
+}
+
+static bool takes_leaf(const struct step *step) {
+    return step->kind == STEP_CLONE || step->kind == STEP_COPY || step->kind == STEP_CONTIGUOUS;
 }
 
 tensord_status step_apply(const struct step *step, const struct node_list *sources,
@@ -43,7 +53,7 @@ tensord_status step_apply(const struct step *step, const struct node_list *sourc
     }
     for (int at = 0; at < sources->count; at++) {
         struct node *source = sources->nodes[at];
-        if (is_leaf(source) && step->kind != STEP_CLONE && step->kind != STEP_CONTIGUOUS)
+        if (is_leaf(source) && !takes_leaf(step))
             return FAIL(TENSORD_E_TYPE, "%s takes a TensorDict, not a leaf",
                         step_infos[step->kind].name);
         if (planners[step->kind].SPLITS) {

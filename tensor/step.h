@@ -9,6 +9,7 @@
     X(INDEX, index, EACH, "x")                                                                     \
     X(GATHER, gather, EACH, "dx")                                                                  \
     X(CLONE, clone, EACH, "")                                                                      \
+    X(COPY, copy, EACH, "")                                                                        \
     X(CONTIGUOUS, contiguous, EACH, "")                                                            \
     X(DENSIFY, densify, EACH, "")                                                                  \
     X(RESHAPE, reshape, EACH, "l")                                                                 \

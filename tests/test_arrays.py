@@ -3,6 +3,7 @@
 import array
 import ctypes
 import gc
+import itertools
 
 import jax
 import ml_dtypes
@@ -198,3 +199,28 @@ def test_importing_and_using_it_loads_no_framework():
         print([name for name in ("torch", "jax", "tensordict") if name in sys.modules])
     """
     assert output_of(code) == "[]"
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
+def test_a_clone_keeps_the_order_of_the_strides_and_other_copies_are_contiguous(store, order):
+    real = torch.arange(4 * 5 * 6 * 2, dtype=torch.int32).reshape(4, 5, 6, 2)
+    turned = store.put("x", {"x": real}, [4, 5, 6]).permute(*order)
+    real = real.permute(*order, 3)
+    for index in np.s_[:], np.s_[1:, ::2], np.s_[:, 2], np.s_[:, None, 1:3]:
+        view, expected = turned[index], real[index].clone()
+        clone = view.clone()["x"]
+        assert np.array_equal(clone, expected)
+        assert clone.squeeze().strides == expected.squeeze().numpy().strides
+        assert not np.shares_memory(clone, view["x"])
+        for copy in store.put("y", view), store.tensordict(view), view.clone().contiguous():
+            assert np.array_equal(copy["x"], expected)
+            assert copy["x"].flags.c_contiguous
+        del store["y"]
+
+
+def test_a_clone_gives_each_element_of_an_expanded_leaf_its_own_memory(store):
+    values = np.arange(6).reshape(2, 3)
+    td = store.tensordict({"x": values}, [2, 3]).transpose(0, 1).unsqueeze(1).expand(3, 4, 2)
+    clone = td.clone()["x"]
+    assert np.array_equal(clone, np.broadcast_to(values.T[:, None], (3, 4, 2)))
+    assert clone.strides == (8, 3 * 8, 12 * 8)

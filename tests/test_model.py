@@ -269,8 +269,8 @@ class Model(RuleBasedStateMachine):
     @rule(rng=RANDOM)
     def copy(self, rng):
         ours, real, batch = self.pick(rng)
-        if rng.random() < 0.3:  # torch's clone keeps the order of the strides
-            self.derive(ours, real, Call("clone"), lambda td: td.clone().contiguous())
+        if rng.random() < 0.3:  # the two may order the strides of an expanded leaf differently
+            self.derive(ours, real, lambda td: td.clone().contiguous())
             return
         calls = [Call("clone", False), Call("contiguous")]
         if batch and all(batch):

@@ -176,6 +176,10 @@ tensord_status tensord_clone(tensord_value *value, tensord_value **result) {
     return derive(value, &(struct step){.kind = STEP_CLONE}, result);
 }
 
+tensord_status derive_copy(tensord_value *value, tensord_value **result) {
+    return derive(value, &(struct step){.kind = STEP_COPY}, result);
+}
+
 tensord_status tensord_contiguous(tensord_value *value, tensord_value **result) {
     return derive(value, &(struct step){.kind = STEP_CONTIGUOUS}, result);
 }

@@ -5,6 +5,8 @@
 
 // Applies a step with one result to a tree of `store`'s.
 tensord_status derive_node(tensord_store *store, struct node **tree, const struct step *step);
+// Like tensord_clone, but every leaf is contiguous.
+tensord_status derive_copy(tensord_value *value, tensord_value **result);
 
 // The two ends of a step with one result that the daemon runs. Its index must be ready.
 // `spent` may be NULL. Its pinned blocks are offered for the result, which is then pinned already.

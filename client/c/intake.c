@@ -114,7 +114,7 @@ static bool is_for_daemon(struct node *leaf, const void *context) {
 }
 
 tensord_status clone_leaves(struct node **leaves, const void *store) {
-    return derive_node((tensord_store *)store, leaves, &(struct step){.kind = STEP_CLONE});
+    return derive_node((tensord_store *)store, leaves, &(struct step){.kind = STEP_COPY});
 }
 
 static tensord_status clone_in_daemon(struct node **leaves, const void *intaker) {

@@ -18,7 +18,7 @@ tensord_status intake_tree_to(tensord_store *store, enum intake how, int device,
 // A moment of `value` as `store` can use it. With a NULL store, just a moment.
 tensord_status intake_value_to(tensord_store *store, enum intake how, int device,
                                tensord_value *value, struct moment *moment);
-// An edit for tree_edit_leaves, which copies leaves that are in the store already.
+// An edit for tree_edit_leaves, which makes contiguous copies of leaves that are in the store.
 tensord_status clone_leaves(struct node **leaves, const void *store);
 
 static inline tensord_status intake_tree(tensord_store *store, enum intake how,

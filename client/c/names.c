@@ -1,12 +1,13 @@
 // Putting data in, and the store's names.
 #include "client/c/blocks.h"
+#include "client/c/derive.h"
 #include "client/c/intake.h"
 #include "tensor/view.h"
 
 tensord_status tensord_copy_to(tensord_store *store, tensord_value *data, int device,
                                tensord_value **copy) {
     AUTO_MOMENT struct moment tree = {0};
-    if (data->store == store && device == TENSORD_ANY_DEVICE) return tensord_clone(data, copy);
+    if (data->store == store && device == TENSORD_ANY_DEVICE) return derive_copy(data, copy);
     TRY(intake_value_to(store, INTAKE_COPY, device, data, &tree));
     return value_new(store, node_take(&tree.node), copy);
 }
