@@ -70,6 +70,30 @@ def test_a_renamed_dict_takes_edits_under_its_new_key(td):
     assert td["z"] is leaf
 
 
+@pytest.mark.parametrize("key", [("n",), ("n", "m")])
+@pytest.mark.parametrize(
+    "remove",
+    [
+        lambda td, key: td.pop(key),
+        lambda td, key: td.rename_key_(key, "other"),
+        lambda td, key: td.rename_key_("a", key),
+        lambda td, key: td.set(key, np.ones(3)),
+        lambda td, key: td.set(key, {"other": np.ones(3)}),
+    ],
+)
+def test_a_nested_handle_keeps_the_last_keys_of_its_entry(td, key, remove):
+    nested = td[key]
+    td[(*key, "new")] = np.ones(3)
+    remove(td, key)
+    assert "new" in nested
+
+
+def test_a_dict_that_is_taken_out_and_put_back_takes_edits(td):
+    td["n", "m"] = td.pop(("n", "m"))
+    td["n", "m"]["new"] = np.ones(3)
+    assert list(td.clone()["n", "m"].keys()) == ["c", "new"]
+
+
 @pytest.mark.parametrize(
     "write",
     [

@@ -224,6 +224,9 @@ tensord_status tensord_leaf(tensord_value *value, tensord_key key, tensord_array
 tensord_status tensord_has(tensord_value *value, tensord_key key, bool *found);
 // Of an attached handle: the version that it was fetched at, or has since written. Else 0.
 uint64_t tensord_version(tensord_value *value);
+// Brings a nested value up to date with its parent, without waiting. False once it has found its
+// entry gone: from then on it keeps the keys that it last saw.
+bool tensord_follow_parent(tensord_value *value);
 
 // A second reference, to be released too.
 tensord_array tensord_array_share(const tensord_array *array);

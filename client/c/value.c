@@ -321,6 +321,13 @@ uint64_t tensord_version(tensord_value *value) {
     return version;
 }
 
+bool tensord_follow_parent(tensord_value *value) {
+    values_lock();
+    bool follows = !follow_parent(value) && value->parent;
+    values_unlock();
+    return follows;
+}
+
 tensord_array array_of(struct node *leaf) {
     return (tensord_array){leaf->data,         leaf->dtype, leaf->ndim,   leaf->shape,
                            leaf_strides(leaf), leaf->flags, leaf->device, leaf};

@@ -187,6 +187,7 @@ static void edits_change_the_value_itself(void **state) {
     tensord_value *next = NULL;
     assert_ok(tensord_exclude(grid, (tensord_key[]){NEXT}, 1, &edited));
     assert_ok(tensord_entry(grid, NEXT, &next));
+    assert_true(tensord_follow_parent(next) && !tensord_follow_parent(edited));
     assert_ok(tensord_update(edited, next, TENSORD_SET_DEFAULT));
     assert_prints(print_value, edited, "view [2, 3] 0 1 2 3 4 5");
     assert_ok(tensord_update(edited, next, TENSORD_SET_REPLACE));

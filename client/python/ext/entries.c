@@ -31,6 +31,10 @@ static bool make_room(Handle *self, int count) {
     return true;
 }
 
+static Handle *as_handle(PyObject *object) {
+    return object && PyObject_TypeCheck(object, handle_type) ? (Handle *)object : NULL;
+}
+
 bool sync_entries(Handle *self) {
     if (tensord_entries_are_current(&self->entries, self->value)) return true;
     tensord_entries now;
@@ -42,6 +46,9 @@ bool sync_entries(Handle *self) {
     for (int at = 0; at < old.capacity && at < before.count; at++) {
         int position = old.items[at] ? tensord_entries_follow(&before, at, &now) : -1;
         if (position < 0) continue;
+        // One that has seen its entry gone stays apart, even if that has been put back since.
+        Handle *nested = as_handle(old.items[at]);
+        if (nested && !tensord_follow_parent(nested->value)) continue;
         if (!make_room(self, now.count)) return false;
         self->objects[position] = old.items[at];
         old.items[at] = NULL;
@@ -159,6 +166,15 @@ static int position_of(const Handle *self, const char *name) {
     return tensord_entries_find(&self->entries, name, strlen(name));
 }
 
+// Before the entry at `key` goes, since its handle then keeps the keys that it last saw.
+static void settle_nested(const Handle *self, tensord_key key) {
+    int position = self->capacity ? position_of(self, *key) : -1;
+    if (position < 0 || position >= self->capacity) return;
+    Handle *nested = as_handle(self->objects[position]);
+    if (nested && key[1]) settle_nested(nested, key + 1);
+    else if (nested) tensord_follow_parent(nested->value);
+}
+
 // Takes out the object at `position`, and moves up those after it.
 static PyObject *close_gap(Handle *self, int position) {
     if (position >= self->capacity) return NULL;
@@ -183,6 +199,7 @@ bool set_array(Handle *self, tensord_key key, PyObject *object, const tensord_ar
     if (!is_dict(self)) return handle_edited(self, tensord_set_array(self->value, key, array));
     bool is_plain = is_plain_array(object, self->home.framework);
     if (!sync_entries(self)) return false;
+    settle_nested(self, key);
     CLEANUP(aside_free) struct aside aside = put_aside(self);
     if (!bring_back(self, &aside, tensord_set_array(self->value, key, array)) || key[1])
         return !PyErr_Occurred();
@@ -198,6 +215,7 @@ bool set_array(Handle *self, tensord_key key, PyObject *object, const tensord_ar
 bool set_value(Handle *self, tensord_key key, tensord_value *entry, tensord_set_mode mode) {
     bool is_known = self->entries.node && is_dict(self) && mode == TENSORD_SET_REPLACE;
     if (is_known && !sync_entries(self)) return false;
+    settle_nested(self, key);
     // A replaced entry keeps its object if it turns out to be the same.
     if (!is_known || (!key[1] && position_of(self, *key) >= 0))
         return handle_edited(self, tensord_set(self->value, key, entry, mode));
@@ -209,6 +227,7 @@ bool set_value(Handle *self, tensord_key key, tensord_value *entry, tensord_set_
 bool remove_entry(Handle *self, tensord_key key) {
     if (!is_dict(self)) return handle_edited(self, tensord_remove(self->value, key));
     if (!sync_entries(self)) return false;
+    settle_nested(self, key);
     int position = position_of(self, *key);
     CLEANUP(aside_free) struct aside aside = put_aside(self);
     if (!bring_back(self, &aside, tensord_remove(self->value, key)) || key[1])
@@ -219,6 +238,8 @@ bool remove_entry(Handle *self, tensord_key key) {
 
 bool rename_entry(Handle *self, tensord_key from, tensord_key to, bool safe) {
     if (!sync_entries(self)) return false;
+    settle_nested(self, from);
+    settle_nested(self, to);
     if (!is_dict(self) || from[1] || to[1] || position_of(self, *to) >= 0)
         return handle_edited(self, tensord_rename(self->value, from, to, safe));
     int position = position_of(self, *from);
