@@ -30,6 +30,22 @@ def test_uniform_draws_are_even_and_a_seed_repeats_them(store):
     assert len(set(map(tuple, first))) == 9
 
 
+def test_a_buffer_that_keeps_up_windows_takes_rows_in_like_one_that_does_not(store):
+    steps = np.arange(20_000)
+    plain, windowed = (store.replay_buffer(None, 777) for _ in range(2))
+    for buffer in (plain, windowed):
+        buffer.extend({"n": steps[:5], "done": np.zeros(5, bool)})
+    windowed.sample(1, length=2)
+    for buffer in (plain, windowed):
+        buffer.extend({"n": steps[5:], "done": steps[5:] % 10 == 9}, priority=steps[5:])
+        assert buffer.rows().priorities.tolist() == steps[-777:].tolist()
+    for length in (None, 4):
+        first, second = (buffer.sample(5000, length=length, seed=1) for buffer in (plain, windowed))
+        assert first.ids.tolist() == second.ids.tolist() == first["n"].tolist()
+    assert (np.diff(first.ids) == 1).all()
+    assert not first["done"][:, :-1].any()
+
+
 @pytest.mark.parametrize(("length", "pad"), [(None, False), (3, False), (3, True)])
 def test_a_window_is_as_likely_as_its_first_row(store, length, pad):
     buffer = store.replay_buffer(None, 100, sampler="prioritized", alpha=0.5, eps=1, seed=1)

@@ -42,7 +42,7 @@ tensord_status serve_writer(struct request *request) {
         .ring = (struct step_ring *)block->data,
         .geometry = geometry,
         .environment_count = (int64_t)count,
-        .environments = calloc(count, sizeof(struct environment)),
+        .episodes = calloc(count, sizeof(struct episode)),
         .frames = calloc(count * (size_t)packing->frame_count + 1, sizeof(cell_id)),
         .reserved =
             replay->on_gpu ? calloc((size_t)packing->group_count, sizeof(struct reserved)) : NULL};
@@ -50,7 +50,7 @@ tensord_status serve_writer(struct request *request) {
         (struct step_ring){.wants_nudge = 1, .is_limited = replay->limits.samples_per_insert > 0};
     link_append(&replay->writers, &writer->link);
     record_ref(replay->waiting.owner);
-    bool is_whole = writer->environments && writer->frames && (writer->reserved || !replay->on_gpu);
+    bool is_whole = writer->episodes && writer->frames && (writer->reserved || !replay->on_gpu);
     tensord_status status = table_claim_frames(replay->table, writer->environment_count);
     if (!is_whole) status = FAIL_NOMEM();
     if (!status) reply_hold(request, HOLD_LEASE, writer);

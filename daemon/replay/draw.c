@@ -8,6 +8,8 @@
 #include "tensor/random.h"
 
 enum { SMALL_CELL = 512 };
+// What is prefetched stays in the nearer caches for only so many rows.
+enum { RECORDED_AT_ONCE = 256, MOST_PREFETCHED_CELLS = 4096 };
 
 static bool draws_distinct(const struct table *table) {
     return table->settings.sampler >= TENSORD_SAMPLE_WITHOUT_REPLACEMENT;
@@ -79,10 +81,12 @@ static void prefetch_cell(const struct table *table, cell_id row) {
 }
 
 // Step by step across the windows, so that the cache misses of following their links overlap.
-void draw_record(struct drawing *drawing, int64_t first, int64_t count, int64_t *rows) {
+static void record_some(struct drawing *drawing, int64_t first, int64_t count, int64_t *rows) {
     for (int64_t at = 0; at < count; at++) {
         __builtin_prefetch(&drawing->table->rows[rows[at]]);
-        prefetch_cell(drawing->table, (cell_id)rows[at]);
+        if (drawing->pin) __builtin_prefetch(&drawing->table->groups[0].refs[rows[at]]);
+        if (drawing->count <= MOST_PREFETCHED_CELLS)
+            prefetch_cell(drawing->table, (cell_id)rows[at]);
     }
     for (int64_t at = 0; at < count && drawing->rarities; at++)
         drawing->rarities[first + at] = lottery_rarity(drawing->lottery, (cell_id)rows[at]);
@@ -91,6 +95,12 @@ void draw_record(struct drawing *drawing, int64_t first, int64_t count, int64_t 
             record_row(drawing, (first + at) * drawing->length + step, (cell_id)rows[at]);
             if (step + 1 < drawing->length) rows[at] = drawing->table->rows[rows[at]].next;
         }
+}
+
+void draw_record(struct drawing *drawing, int64_t first, int64_t count, int64_t *rows) {
+    for (int64_t at = 0; at < count; at += RECORDED_AT_ONCE)
+        record_some(drawing, first + at,
+                    count - at < RECORDED_AT_ONCE ? count - at : RECORDED_AT_ONCE, rows + at);
 }
 
 static int64_t random_place(struct drawing *drawing, int64_t bound) {

@@ -121,6 +121,12 @@ static void lottery_set(struct table *table, int number, cell_id cell, bool star
         pyramid_set(&lottery->rarest, cell, starts ? reciprocal(row->weight) : 0);
 }
 
+bool priorities_are_idle(const struct table *table) {
+    for (int at = 0; at < LOTTERIES; at++)
+        if (table->lotteries[at].length) return false;
+    return !has_priorities(table);
+}
+
 void priorities_insert(struct table *table, cell_id cell, double priority) {
     if (priority < 0)
         priority = has_priorities(table) && table->length > 1 ? pyramid_top(&table->priorities) : 1;

@@ -10,6 +10,8 @@ tensord_status priorities_open(struct table *table);
 tensord_status priorities_fit(struct table *table, int64_t count);
 void priorities_free(struct table *table);
 
+// Whether there is nothing to keep up, so that the default priority and every weight are 1.
+bool priorities_are_idle(const struct table *table);
 // To follow a change of the table's length. A row that is removed must still have its links.
 void priorities_insert(struct table *table, cell_id row, double priority);
 void priorities_remove(struct table *table, cell_id row);

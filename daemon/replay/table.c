@@ -195,7 +195,8 @@ void table_swap_places(struct table *table, int64_t a, int64_t b) {
     table->rows[moved].place = (uint32_t)b;
 }
 
-void table_insert(struct table *table, cell_id cell, cell_id previous, double priority) {
+// Gives a row its id, and its links by age, within its episode and by id.
+static void link_row(struct table *table, cell_id cell, cell_id previous) {
     struct row *row = &table->rows[cell];
     row->id = table->next_id++;
     row->older = table->newest;
@@ -206,17 +207,10 @@ void table_insert(struct table *table, cell_id cell, cell_id previous, double pr
     cell_id *bucket = &table->buckets[row->id & table->bucket_mask];
     row->same_bucket = *bucket;
     *bucket = cell;
-    table->live[table->length] = cell;
-    table_swap_places(table, table->length++, table->unseen++);
-    table->samples_left += table->settings.max_samples;
-    priorities_insert(table, cell, priority);
 }
 
-void table_remove(struct table *table, cell_id cell) {
+static void unlink_row(struct table *table, cell_id cell) {
     struct row *row = &table->rows[cell];
-    if (row->place < table->unseen) table_swap_places(table, row->place, --table->unseen);
-    table_swap_places(table, row->place, --table->length);
-    priorities_remove(table, cell);
     *(row->older ? &table->rows[row->older].newer : &table->oldest) = row->newer;
     *(row->newer ? &table->rows[row->newer].older : &table->newest) = row->older;
     if (row->previous) table->rows[row->previous].next = 0;
@@ -224,8 +218,60 @@ void table_remove(struct table *table, cell_id cell) {
     cell_id *link = &table->buckets[row->id & table->bucket_mask];
     while (*link != cell) link = &table->rows[*link].same_bucket;
     *link = row->same_bucket;
-    table->samples_left -= table->settings.max_samples - row->samples;
     row->id = -1;
+}
+
+static cell_id latest_row(const struct table *table, struct episode episode) {
+    return episode.last && table->rows[episode.last].id == episode.last_id ? episode.last : 0;
+}
+
+void table_insert(struct table *table, cell_id cell, cell_id previous, double priority) {
+    link_row(table, cell, previous);
+    table->live[table->length] = cell;
+    table_swap_places(table, table->length++, table->unseen++);
+    table->samples_left += table->settings.max_samples;
+    priorities_insert(table, cell, priority);
+}
+
+void table_continue(struct table *table, cell_id cell, struct episode *episode, double priority) {
+    table_insert(table, cell, latest_row(table, *episode), priority);
+    *episode = (struct episode){cell, table->rows[cell].id};
+}
+
+bool table_is_plain(const struct table *table) {
+    return !table->packing.frame_count && !table->settings.max_samples &&
+           table->unseen == table->length && priorities_are_idle(table);
+}
+
+// It leaves `live` as the general way would, so that a seeded sample cannot tell them apart.
+cell_id table_continue_plain(struct table *table, struct episode *episode, double priority) {
+    cell_id cell = table->oldest;
+    if (table->length < table->settings.capacity) {
+        if (!cells_spare(&table->groups[0])) return 0;
+        cell = cells_take(&table->groups[0]);
+        table->unseen = ++table->length;
+    } else {
+        if (table->groups[0].refs[cell] > 1) return 0;
+        unlink_row(table, cell);
+        cell_id moved = table->live[table->length - 1];
+        table->live[table->rows[cell].place] = moved;
+        table->rows[moved].place = table->rows[cell].place;
+    }
+    table->live[table->length - 1] = cell;
+    table->rows[cell] =
+        (struct row){-1, priority < 0 ? 1 : priority, 1, .place = (uint32_t)(table->length - 1)};
+    link_row(table, cell, latest_row(table, *episode));
+    *episode = (struct episode){cell, table->next_id - 1};
+    return cell;
+}
+
+void table_remove(struct table *table, cell_id cell) {
+    struct row *row = &table->rows[cell];
+    if (row->place < table->unseen) table_swap_places(table, row->place, --table->unseen);
+    table_swap_places(table, row->place, --table->length);
+    priorities_remove(table, cell);
+    unlink_row(table, cell);
+    table->samples_left -= table->settings.max_samples - row->samples;
     table_unref(table, 0, cell);
 }
 

@@ -22,6 +22,12 @@ struct row {
     bool is_terminal;
 };
 
+// How far one environment has come.
+struct episode {
+    cell_id last; // its latest row, if that still has this id and the episode goes on
+    int64_t last_id;
+};
+
 // Draws among the rows at which a window of one length starts.
 struct lottery {
     int64_t length; // 0 if it is not in use
@@ -110,6 +116,13 @@ void table_unref(struct table *table, int64_t group, cell_id cell);
 void table_evict(struct table *table);
 // Makes a row live, after `previous` if that is not 0. A negative priority means the largest.
 void table_insert(struct table *table, cell_id row, cell_id previous, double priority);
+// Inserts it as the episode's next.
+void table_continue(struct table *table, cell_id row, struct episode *episode, double priority);
+// Whether a row needs nothing kept up but its links. Adding rows does not end that.
+bool table_is_plain(const struct table *table);
+// In a plain table: evicts a row if it is full, takes one and continues the episode with it, all at
+// once. Gives 0, having done nothing, if room would have to be made.
+cell_id table_continue_plain(struct table *table, struct episode *episode, double priority);
 void table_remove(struct table *table, cell_id row);
 // 0 unless it is live.
 cell_id table_find(const struct table *table, int64_t id);

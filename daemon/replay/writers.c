@@ -37,7 +37,7 @@ void writer_free(struct row_writer *writer) {
     table_claim_frames(table, -writer->environment_count);
     link_remove(&writer->link);
     storage_unref(writer->block);
-    free(writer->environments);
+    free(writer->episodes);
     free(writer->frames);
     free(writer->reserved);
     free(writer);
@@ -62,18 +62,22 @@ static bool count_cells(const struct table *table, const frame_code *codes, cons
     return true;
 }
 
-// On the host, fills it from the entry's bytes.
-static cell_id new_cell(struct row_writer *writer, uint32_t group, const char *bytes) {
-    struct table *table = writer->replay->table;
-    if (writer->reserved) return writer->reserved[group].cells[writer->reserved[group].first++];
-    struct cells *cells = &table->groups[group];
-    cell_id cell = group ? cells_take(cells) : table_take_row(table);
+static void fill_cell(const struct cells *cells, cell_id cell, const char *bytes) {
     if (cells->width < STREAMED_WIDTH) {
         memcpy(cells_data(cells, cell), bytes, (size_t)cells->width);
     } else { // it will not be read soon, and need not be read first
         isa_best()->stream(cells_data(cells, cell), bytes, (size_t)cells->width);
         isa_best()->fence();
     }
+}
+
+// On the host, fills it from the entry's bytes.
+static cell_id new_cell(struct row_writer *writer, uint32_t group, const char *bytes) {
+    struct table *table = writer->replay->table;
+    if (writer->reserved) return writer->reserved[group].cells[writer->reserved[group].first++];
+    struct cells *cells = &table->groups[group];
+    cell_id cell = group ? cells_take(cells) : table_take_row(table);
+    fill_cell(cells, cell, bytes);
     return cell;
 }
 
@@ -100,6 +104,16 @@ static void take_frames(struct row_writer *writer, const frame_code *codes, cell
     }
 }
 
+static void note_row(struct replay *replay, struct table *table, cell_id row,
+                     const struct entry *entry, const char *bytes) {
+    int64_t count = table->packing.reward_count;
+    if (count)
+        memcpy(table->rewards + row * count, bytes + sizeof *entry, (size_t)count * sizeof(double));
+    table->rows[row].is_terminal = entry->flags & ENTRY_TERMINAL;
+    replay->server->meters.rows_added++;
+    replay->credit += replay->limits.samples_per_insert;
+}
+
 // Gives TENSORD_E_FULL, having added nothing, if no cell can be had just now.
 static tensord_status take_row(struct row_writer *writer, const struct entry *entry) {
     struct table *table = writer->replay->table;
@@ -119,45 +133,75 @@ static tensord_status take_row(struct row_writer *writer, const struct entry *en
 
     cell_id row = new_cell(writer, 0, bytes + writer->geometry.row);
     take_frames(writer, codes, before, table_frames(table, row));
-    memcpy(table->rewards + row * packing->reward_count, bytes + sizeof *entry,
-           (size_t)packing->reward_count * sizeof(double));
-    table->rows[row].is_terminal = entry->flags & ENTRY_TERMINAL;
-    struct environment *environment = &writer->environments[entry->environment];
-    bool goes_on = environment->last && table->rows[environment->last].id == environment->last_id;
-    table_insert(table, row, goes_on ? environment->last : 0, entry->priority);
-    *environment = (struct environment){row, table->rows[row].id};
-    writer->replay->server->meters.rows_added++;
-    writer->replay->credit += writer->replay->limits.samples_per_insert;
+    table_continue(table, row, &writer->episodes[entry->environment], entry->priority);
+    note_row(writer->replay, table, row, entry, bytes);
     return TENSORD_OK;
 }
 
 // The client can write to the ring, so whatever steers the daemon is copied out and then checked.
-static tensord_status take_entry(struct row_writer *writer) {
+static bool read_entry(const struct row_writer *writer, struct entry *entry) {
     const char *coming = first_entry(writer) + PREFETCH_AHEAD;
     for (int64_t at = 0; at < writer->geometry.entry_bytes && at < PREFETCH_AHEAD; at += CACHE_LINE)
         __builtin_prefetch(coming + at);
-    struct entry entry;
-    memcpy(&entry, first_entry(writer), sizeof entry);
-    if (entry.environment >= writer->environment_count ||
-        (entry.priority != -1 && priority_check(entry.priority)))
-        return TENSORD_E_PROTOCOL;
-    if (entry.flags & ENTRY_ROW) TRY(take_row(writer, &entry));
-    struct reserved *rows = writer->reserved;
-    if (entry.flags & ENTRY_SKIPS && rows && rows->first < rows->end)
-        table_unref(writer->replay->table, 0, rows->cells[rows->first++]);
-    if (entry.flags & ENTRY_ENDS) {
-        writer->environments[entry.environment].last = 0;
+    memcpy(entry, first_entry(writer), sizeof *entry);
+    return entry->environment < writer->environment_count &&
+           (entry->priority == -1 || !priority_check(entry->priority));
+}
+
+static void pass_entry(struct row_writer *writer, const struct entry *entry) {
+    if (entry->flags & ENTRY_ENDS) {
+        writer->episodes[entry->environment].last = 0;
         writer->replay->has_episodes = true;
     }
     writer->read++;
     if (++writer->slot == writer->geometry.capacity) writer->slot = 0;
+}
+
+static tensord_status take_entry(struct row_writer *writer) {
+    struct entry entry;
+    if (!read_entry(writer, &entry)) return TENSORD_E_PROTOCOL;
+    if (entry.flags & ENTRY_ROW) TRY(take_row(writer, &entry));
+    struct reserved *rows = writer->reserved;
+    if (entry.flags & ENTRY_SKIPS && rows && rows->first < rows->end)
+        table_unref(writer->replay->table, 0, rows->cells[rows->first++]);
+    pass_entry(writer, &entry);
     return TENSORD_OK;
+}
+
+// The short way, for a plain table on the host. It stops at an entry that needs take_entry.
+__attribute__((flatten, noinline)) static void take_plain_rows(struct row_writer *restrict writer,
+                                                               struct table *restrict table,
+                                                               uint64_t end, int64_t until) {
+    struct entry entry;
+    while (writer->read != end && read_entry(writer, &entry) && entry.time <= until &&
+           entry.flags & ENTRY_ROW) {
+        cell_id row =
+            table_continue_plain(table, &writer->episodes[entry.environment], entry.priority);
+        if (!row) return;
+        fill_cell(&table->groups[0], row, first_entry(writer) + writer->geometry.row);
+        note_row(writer->replay, table, row, &entry, first_entry(writer));
+        pass_entry(writer, &entry);
+    }
 }
 
 static int64_t time_at(const struct row_writer *writer, int64_t slot) {
     int64_t time = 0;
     memcpy(&time, writer->ring->entries + slot * writer->geometry.entry_bytes, sizeof time);
     return time;
+}
+
+// Takes the next entry and those after it up to that time, but at most a quarter of the ring, so
+// that the client hears of the room.
+static tensord_status take_run(struct row_writer *writer, int64_t until) {
+    struct table *table = writer->replay->table;
+    uint64_t most = (uint64_t)(writer->geometry.capacity < 4 ? 1 : writer->geometry.capacity / 4);
+    uint64_t end = writer->written - writer->read < most ? writer->written : writer->read + most;
+    bool is_plain = !writer->reserved && table_is_plain(table);
+    do {
+        TRY(take_entry(writer));
+        if (is_plain) take_plain_rows(writer, table, end, until);
+    } while (writer->read != end && time_at(writer, writer->slot) <= until);
+    return TENSORD_OK;
 }
 
 // The writers that have entries form a skew heap, by the time of the next one.
@@ -232,11 +276,9 @@ void writers_drain(struct replay *replay) {
     while (heap && status != TENSORD_E_FULL) {
         struct row_writer *writer = heap;
         heap = merged(writer->later[0], writer->later[1]);
-        int64_t until = heap ? heap->next_time : INT64_MAX;
-        int64_t most = writer->geometry.capacity / 4; // before the client hears of the room
-        do has_taken |= !(status = take_entry(writer));
-        while (--most > 0 && !status && writer->read != writer->written &&
-               time_at(writer, writer->slot) <= until);
+        uint64_t before = writer->read;
+        status = take_run(writer, heap ? heap->next_time : INT64_MAX);
+        has_taken |= writer->read != before;
         writer->ring->positions.read = writer->read;
         if (status == TENSORD_E_PROTOCOL) stop_reading(writer);
         heap = with_writer(heap, writer);

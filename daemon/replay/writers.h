@@ -6,11 +6,6 @@
 
 #include "daemon/replay/buffer.h"
 
-struct environment {
-    cell_id last; // its latest row, if that still has this id and its episode goes on
-    int64_t last_id;
-};
-
 // On a GPU: the cells of one group that the client writes to, in the order of their use.
 struct reserved {
     cell_id *cells;
@@ -30,7 +25,7 @@ struct row_writer {
     struct row_writer *later[2];
     bool is_closed, is_broken;
     int64_t environment_count;
-    struct environment *environments;
+    struct episode *episodes;
     cell_id *frames; // of each environment's latest row, with a reference each
     struct reserved *reserved;
 };
