@@ -8,9 +8,8 @@
 #include "shm/ring.h"
 
 enum {
-    SHARE_FROM = 3 << 19,          // bytes; less is copied before a helper has woken
-    LAST_PART_NANOSECONDS = 50000, // a helper's ends sooner than a sleep and a wake-up would
-    FEW_WORKERS = 4,               // with more CPUs than this, one is likely to be idle
+    SHARE_FROM = 3 << 19, // bytes; less is copied before a helper has woken
+    FEW_WORKERS = 4,      // with more CPUs than this, one is likely to be idle
 };
 
 struct worker {

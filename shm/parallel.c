@@ -10,8 +10,6 @@
 
 // Memory is saturated well before this many threads copy.
 enum { MAX_THREADS = 8, PARTS_PER_THREAD = 4 };
-// A helper that is running ends its last part of a copy sooner than this.
-enum { LAST_PART_NANOSECONDS = 50000 };
 
 void parallel_for(struct runner *runner, int64_t count, part_function *function, void *context) {
     if (runner && count > 1) runner->run(runner, count, function, context);

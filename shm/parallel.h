@@ -4,6 +4,9 @@
 #include <pthread.h>
 #include <stdint.h>
 
+// A helper that is running ends its last part within this, sooner than a sleep and a wake-up would.
+enum { LAST_PART_NANOSECONDS = 50000 };
+
 typedef void part_function(void *context, int64_t part);
 
 // Runs parts 0 to `count - 1`, in any order, and returns when all have run.
