@@ -11,6 +11,8 @@
 
 enum { CLIENT, DAEMON };
 enum { RING_BYTES = 32 << 10, SOCKET_READ = 16 << 10, DOORBELL_READ = 1024 };
+// One read goes on for as long as the peer keeps sending, so the buffer could double with each.
+enum { LONGEST_READ = 256 << 10 };
 
 struct lane_end {
     alignas(CACHE_LINE) atomic_uint wants_bytes; // set before sleeping, cleared by whoever rings
@@ -186,7 +188,8 @@ tensord_status channel_read_socket(struct channel *channel, bool *got) {
     if (channel->opened == in) close_frame(channel);
     if (!buffer_reserve(in, room)) return FAIL_NOMEM();
     union fd_control control;
-    struct msghdr message = {.msg_iov = &(struct iovec){in->data + in->end, in->capacity - in->end},
+    size_t most = in->capacity - in->end < LONGEST_READ ? in->capacity - in->end : LONGEST_READ;
+    struct msghdr message = {.msg_iov = &(struct iovec){in->data + in->end, most},
                              .msg_iovlen = 1,
                              .msg_control = &control,
                              .msg_controllen = sizeof control};
