@@ -133,18 +133,38 @@ void record_update(struct catalog *catalog, struct record *record, struct node *
     catalog->board[record->slot] = record->revision;
 }
 
-static tensord_status count_write(struct node *leaf, void *context) {
-    struct catalog *catalog = context;
+struct posting {
+    _Atomic uint64_t *board;
+    uint64_t change;
+    const struct block *last;
+};
+
+static tensord_status post_leaf(struct node *leaf, void *context) {
+    struct posting *posting = context;
+    const struct block *block = block_of(leaf->storage);
+    if (!block || block == posting->last) return TENSORD_OK;
+    posting->board[board_word_of(block->segment->id, block_offset(block))] += posting->change;
+    posting->last = block;
+    return TENSORD_OK;
+}
+
+void catalog_begin_write(const struct catalog *catalog, struct node *target) {
+    tree_visit(target, post_leaf, &(struct posting){catalog->board, 1});
+}
+
+void catalog_end_write(const struct catalog *catalog, struct node *target) {
+    tree_visit(target, post_leaf, &(struct posting){catalog->board, WRITE_ENDED - 1});
+}
+
+static tensord_status date_block(struct node *leaf, void *catalog) {
     struct block *block = block_of(leaf->storage);
-    if (!block) return TENSORD_OK;
-    catalog->board[board_word_of(block->segment->id, block_offset(block))]++;
-    block->written = catalog->last_version;
+    if (block) block->written = ((struct catalog *)catalog)->last_version;
     return TENSORD_OK;
 }
 
 void catalog_note_write(struct catalog *catalog, struct node *written) {
     catalog->last_version++;
-    tree_visit(written, count_write, catalog);
+    tree_visit(written, date_block, catalog);
 }
 
 bool catalog_is_claimed(const struct catalog *catalog, const char *name) {

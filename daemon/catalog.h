@@ -102,6 +102,10 @@ void record_update(struct catalog *catalog, struct record *record, struct node *
 
 // Tells those who have read ahead in these leaves that they have been written to.
 void catalog_note_write(struct catalog *catalog, struct node *written);
+// On any thread, around a write's kernels: shows it on the board, for clients that copy by
+// themselves.
+void catalog_begin_write(const struct catalog *catalog, struct node *target);
+void catalog_end_write(const struct catalog *catalog, struct node *target);
 
 bool catalog_is_claimed(const struct catalog *catalog, const char *name);
 tensord_status claim_new(struct catalog *catalog, const char *name, struct claim **claim);

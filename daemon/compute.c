@@ -114,7 +114,11 @@ static tensord_status try_assign(struct task *task, int64_t allowance, struct ru
                                  bool *overlaps) {
     AUTO_PLAN struct plan plan = plan_for(task, allowance);
     TRY(assign_plan(task->target, &task->steps->index, task->sources.nodes[0], &plan, overlaps));
-    return *overlaps ? TENSORD_OK : execute(task, &plan, runner);
+    if (*overlaps) return TENSORD_OK;
+    catalog_begin_write(&task->server->catalog, task->target);
+    tensord_status status = execute(task, &plan, runner);
+    catalog_end_write(&task->server->catalog, task->target);
+    return status;
 }
 
 static tensord_status run_assign(struct task *task, int64_t allowance, struct runner *runner) {

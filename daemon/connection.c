@@ -69,6 +69,7 @@ static int serve(struct connection *connection) {
         if (status) connection_dismiss(connection, status);
         // In a crowd the client sleeps, and one wake-up does for all that it has sent ahead.
         if (!connection->server->census.is_crowded) channel_flush(channel);
+        shelves_make_way(connection->server);
         waiters_wake(connection->server);
     }
     channel_flush(channel);
@@ -163,6 +164,7 @@ tensord_status connection_new(struct server *server, int socket, struct connecti
         return status;
     }
     link_init(&made->active);
+    link_init(&made->watched);
     link_init(&made->waiters);
     link_init(&made->producing);
     link_append(&server->connections, &made->link);
@@ -187,6 +189,8 @@ void connection_close(struct connection *connection) {
     tasks_forget(connection);
     link_remove(&connection->link);
     link_remove(&connection->active);
+    link_remove(&connection->watched);
+    shelf_count_rows(connection);
     connection->server->connection_count--;
     uv_close((uv_handle_t *)&connection->poll, free_connection);
     channel_close(&connection->channel);

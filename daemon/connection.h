@@ -6,7 +6,7 @@
 #include "proto/channel.h"
 
 struct connection {
-    struct link link, active;
+    struct link link, active, watched;
     struct server *server;
     uv_poll_t poll;
     int events;

@@ -87,6 +87,7 @@ static tensord_status start_handles(struct server *server) {
     server->census.cpus = host_cpus("");
     uv_timer_init(loop, &server->trimming);
     uv_timer_init(loop, &server->lingering);
+    uv_timer_init(loop, &server->shelves.clearing);
     uv_timer_init(loop, &server->ticket_expiry);
     int failure = uv_async_init(loop, &server->chore_finished, collect_chores);
     static const int numbers[] = {SIGTERM, SIGINT, SIGHUP};
@@ -164,8 +165,9 @@ static tensord_status finish(struct server *server) {
 
 tensord_status server_run(const struct server_options *options) {
     struct server server = {.options = *options, .state = {.folder = -1}};
-    struct link *lists[] = {&server.connections, &server.active,  &server.tasks,
-                            &server.stirred,     &server.tickets, &server.ghosts};
+    struct link *lists[] = {&server.connections,    &server.active,  &server.tasks,
+                            &server.stirred,        &server.tickets, &server.ghosts,
+                            &server.shelves.watched};
     for (size_t at = 0; at < sizeof lists / sizeof(struct link *); at++) link_init(lists[at]);
     waitlist_init(&server.name_waiters, NULL);
     waitlist_init(&server.state.waiting, NULL);

@@ -12,6 +12,7 @@
 #include "daemon/log.h"
 #include "daemon/meters.h"
 #include "daemon/notify.h"
+#include "daemon/shelves.h"
 #include "daemon/state.h"
 #include "daemon/stop.h"
 #include "daemon/waiters.h"
@@ -53,6 +54,7 @@ struct server {
     struct catalog catalog;
     struct heap heap;
     struct meters meters;
+    struct shelves shelves;
     struct stop stop;
     msgpack_zone zone; // for the request being served
     uint64_t last_mark;

@@ -143,6 +143,8 @@ static void write_gpus(struct writer *writer, struct server *server) {
 tensord_status serve_stats(struct request *request) {
     TRY(arguments_end(request));
     struct server *server = request->server;
+    shelves_clear(server);
+    LIST_EACH(&server->connections) shelf_count_rows(CONTAINER_OF(link, struct connection, link));
     catalog_each(&server->catalog, take_in_rows, NULL);
     struct pool_usage usage = pool_usage(server->pools[TENSORD_CPU]);
 #define TRAFFIC(name) .name = (int64_t)server->meters.name,
@@ -246,6 +248,7 @@ void stats_name_holders(struct server *server) {
         pid_t pid;
         int64_t bytes;
     } largest[HOLDERS_NAMED + 1] = {0};
+    shelves_clear(server);
     LIST_EACH(&server->connections) {
         const struct connection *connection = CONTAINER_OF(link, struct connection, link);
         struct holder holder = {connection->pid, held_bytes(connection)};

@@ -99,6 +99,7 @@ static void run_on_worker(struct chore *chore, struct runner *runner) {
 static void admit(struct task *task) {
     struct server *server = task->server;
     task->admitted = true;
+    if (!task->target) shelves_clear(server); // its result may need all that is free
     crew_submit(task->kind->uses_files ? server_file_crew(server) : &server->crew, &task->chore);
 }
 

@@ -26,6 +26,7 @@ struct lane {
     struct lane_end ends[2];
     struct ring_positions positions[2];
     char bytes[2][RING_BYTES];
+    struct shelf shelf;
 };
 
 static const char empty_frame[FRAME_HEADER];
@@ -114,6 +115,7 @@ static tensord_status map_lane(struct channel *channel, int fd, int side) {
     char *base = NULL;
     TRY(memfd_map(fd, sizeof(struct lane), &base));
     struct lane *lane = channel->lane = (struct lane *)base;
+    channel->shelf = &lane->shelf;
     channel->own = &lane->ends[side];
     channel->peer = &lane->ends[!side];
     channel->sending = (struct ring){&lane->positions[side], lane->bytes[side], RING_BYTES};
@@ -137,6 +139,7 @@ tensord_status channel_offer_lane(struct channel *channel) {
         status = FAIL_ERRNO(TENSORD_E_DISCONNECTED, "cannot reach the daemon");
         munmap(channel->lane, sizeof *channel->lane);
         channel->lane = NULL;
+        channel->shelf = NULL;
     }
     close(fd);
     return status;

@@ -5,8 +5,8 @@
 // A doorbell is an empty frame, rung only when the other end has said that it sleeps.
 #pragma once
 
+#include "proto/shelf.h"
 #include "proto/wire.h"
-#include "shm/ring.h"
 
 // More than a socket holds, since the forks of a client whose lane is full arrive ahead of it.
 enum { MAX_QUEUED_FDS = 320 };
@@ -26,6 +26,7 @@ struct channel {
     int fd_count;
     int fds[MAX_QUEUED_FDS]; // -1 for one that the kernel could not deliver
     struct lane *lane;
+    struct shelf *shelf; // in the lane
     struct lane_end *own, *peer;
     struct ring sending, receiving;
 };

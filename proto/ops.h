@@ -13,6 +13,10 @@ enum {
     BOARD_BYTES = 2 * BOARD_WORDS * sizeof(uint64_t),
 };
 
+// A word that counts writes has those that are under way in its lower half, and those that have
+// ended in its upper.
+#define WRITE_ENDED (UINT64_C(1) << 32)
+
 // The word of the board that counts the writes to a block, and to a few others by chance.
 static inline int board_word_of(uint64_t segment, int64_t offset) {
     uint64_t place = (segment << 48) + (uint64_t)offset;
@@ -78,6 +82,7 @@ enum op_kind {
     X(PING, ping, CALL)                                                                            \
     X(HELLO, hello, CALL)                                                                          \
     X(LANE, lane, NOTICE)                                                                          \
+    X(SHELVED, shelved, NOTICE)                                                                    \
     X(LEAVE, leave, NOTICE)                                                                        \
     X(FORK, fork, NOTICE)                                                                          \
     X(INTRODUCE, introduce, NOTICE)

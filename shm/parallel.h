@@ -18,7 +18,8 @@ struct runner {
 // A NULL runner is the calling thread.
 void parallel_for(struct runner *runner, int64_t count, part_function *function, void *context);
 
-// Starts threads for each call and joins them. For a library, which should leave none behind.
+// For a library, which should leave no threads behind. They start when needed, and end soon after
+// their last use or before a fork. While one caller has them, any other works alone.
 extern struct runner transient_threads;
 
 // pthread_create, for a thread that takes no signals.

@@ -20,7 +20,7 @@ from support import MIB, wait_until
 from test_protocol import E_INDEX, E_LIMIT, E_PROTOCOL, OK, Client, LaneClient, frame, inline
 
 ROWS = 4096
-LANE_HEADER, LANE_BYTES = 384, 65920
+LANE_HEADER, LANE_BYTES = 384, 66496
 RING_HEADER, RING_BYTES = 192, 192 + (128 << 10)
 
 

@@ -244,7 +244,9 @@ def test_ctrl_c_ends_a_wait_and_its_result_is_given_back(store, daemon):
     code = """
         store = tensord.connect(sys.argv[1])
         td = store.tensordict({"x": np.ones(32)}, [32])
-        for wait in (lambda: store.get("never", timeout=200), td.clone):
+        td.clone()
+        large = td.expand(2**18, 32)  # for the daemon to copy
+        for wait in (lambda: store.get("never", timeout=200), large.clone):
             try:
                 print("ready"), sys.stdin.readline(), print("waiting"), wait()
             except KeyboardInterrupt:
@@ -262,5 +264,5 @@ def test_ctrl_c_ends_a_wait_and_its_result_is_given_back(store, daemon):
             client.send_signal(signal.SIGINT)
             assert client.stdout.readline() == "interrupted\n"
         daemon.send_signal(signal.SIGCONT)
-        wait_until(lambda: store.stats()["rows_gathered"] == 32)  # the clone has been made
+        wait_until(lambda: store.stats()["rows_gathered"] > 2**18)  # the clone has been made
         used_becomes(store, 256)

@@ -332,7 +332,7 @@ class LaneClient(Client):
         super().__init__(path)
         fd = os.memfd_create("lane", os.MFD_ALLOW_SEALING)
         self.fds.append(fd)
-        os.ftruncate(fd, 65920)
+        os.ftruncate(fd, 66496)
         fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
         self.lane = mmap.mmap(fd, 0)
         self.words = np.frombuffer(self.lane, np.uint64, 48)
@@ -391,3 +391,17 @@ def test_the_limit_of_connections(store):
         status, message = stack.enter_context(Client(store.socket, greet=False)).reply()
         assert (status, "limit of 4096 connections" in message) == (E_LIMIT, True)
     wait_until(lambda: len(store.stats()["clients"]) == 1)
+
+
+def test_the_daemon_takes_back_what_is_left_on_the_shelf(store):
+    with LaneClient(store.socket) as client:
+        client.send_by_lane(1, "reserve", [4096, 8192])
+        (size,) = struct.unpack(">I", client.read_by_lane(4))
+        kept, left = msgpack.unpackb(client.read_by_lane(size))[2]
+        shelf = np.frombuffer(client.lane, np.uint64, 72, 65920)
+        shelf[0], shelf[8], shelf[71] = 1, left, 2**40  # the last is no hold
+        client.send_by_lane(0, "shelved")
+        wait_until(lambda: not shelf.any())
+        assert store.stats()["used_bytes"] == 4096
+        client.send_by_lane(0, "release", kept)
+        used_becomes(store, 0)

@@ -69,7 +69,8 @@ def pile_up_items(store, pile):
 
 def pile_up_results(store, pile):
     source = store.tensordict({key: np.zeros((1, 0)) for key in KEYS}, [1])
-    pile.extend(source[[0]] for _ in range(200_000))
+    rows = np.zeros(4, int)[::2]  # strided, so that the daemon gathers
+    pile.extend(source[rows] for _ in range(200_000))
 
 
 def pile_up_buffers(store, pile):

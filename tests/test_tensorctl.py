@@ -127,7 +127,7 @@ def test_more_names_than_one_reply_lists(store):
 
 def test_each_call_is_counted_once_wherever_it_runs(store):
     data = store.put("data", {"x": np.zeros((4096, 1024))}, [4096])
-    data[np.arange(3)], data.clone()  # on the loop, and on a worker
+    data[np.arange(6)[::2]], tensord.cat([data] * 2)  # on the loop, and on a worker
     with pytest.raises(KeyError):
         del store["absent"]
     derive, delete = operation(store, "derive"), operation(store, "delete")

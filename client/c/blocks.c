@@ -5,6 +5,7 @@
 
 #include "client/c/local.h"
 #include "client/c/reaper.h"
+#include "client/c/shelf.h"
 #include "shm/host.h"
 
 // Blocks that are held never overlap, so one that overlaps another is the same.
@@ -15,12 +16,16 @@ static int by_range(const void *a, const void *b) {
     return (uintptr_t)second->data + (uintptr_t)second->size <= (uintptr_t)first->data;
 }
 
-void block_release(struct held_block *block) {
-    hold_release_locked(block->store, block->hold_id, block->epoch);
+void block_forget(struct held_block *block) {
     struct mapping *mapping = block->mapping;
     if (mapping->device) mapping->idle_since = host_now();
     if (!--mapping->users) mappings_trim(block->store);
     free(block);
+}
+
+void block_release(struct held_block *block) {
+    hold_release_locked(block->store, block->hold_id, block->epoch);
+    block_forget(block);
 }
 
 static void block_destroy(struct storage *storage) {
@@ -34,7 +39,7 @@ static void block_destroy(struct storage *storage) {
         reaper_unlock(store);
         return;
     }
-    block_release(block);
+    if (!shelf_put(block)) block_release(block);
     pthread_mutex_unlock(&store->lock);
     store_unuse(store);
 }
@@ -74,7 +79,8 @@ static tensord_status adopt(struct call *call, struct grant *grant) {
         grant->id,
         call->epoch,
         !is_new,
-        mapping->device && (call->op == OP_SAMPLE || call->op == OP_ROWS || call->op == OP_CELLS)};
+        mapping->device && (call->op == OP_SAMPLE || call->op == OP_ROWS || call->op == OP_CELLS),
+        .board_word = board_word_of(grant->segment, grant->offset)};
     struct held_block **listed = tsearch(block, &store->blocks, by_range);
     if (!listed || (*listed != block && try_ref(&(*listed)->storage))) {
         free(block);
@@ -99,6 +105,30 @@ tensord_status blocks_adopt(struct call *call) {
     if (status) mappings_trim(call->store);
     pthread_mutex_unlock(&call->store->lock);
     return status;
+}
+
+static struct storage *reuse(tensord_store *store, int64_t size) {
+    struct held_block *block = shelf_take(store, size);
+    if (!block) return NULL;
+    if (!tsearch(block, &store->blocks, by_range)) {
+        block_release(block);
+        return NULL;
+    }
+    block->storage.refs = 1;
+    store_use(store);
+    return &block->storage;
+}
+
+int blocks_reuse(tensord_store *store, int count, const int64_t *sizes, struct storage **blocks) {
+    int lacking = 0;
+    pthread_mutex_lock(&store->lock);
+    bool may_reuse = store->shelved.count && store_seems_served(store);
+    for (int at = 0; at < count; at++)
+        lacking += !(blocks[at] = may_reuse ? reuse(store, sizes[at]) : NULL);
+    for (int at = 0; at < count && lacking && store->shelved.count; at++)
+        if (!blocks[at]) shelf_release_near(store, sizes[at]);
+    pthread_mutex_unlock(&store->lock);
+    return lacking;
 }
 
 struct storage *block_at(tensord_store *store, const char *start, int64_t length) {

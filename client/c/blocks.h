@@ -13,6 +13,10 @@ struct held_block {
     bool is_of_buffer;    // a replay buffer on a GPU has it too, so giving it back frees nothing
     atomic_int pinned_by; // the device through whose context it is pinned
     struct held_block *next_dropped;
+    int board_word;
+    bool is_reusable; // it was reserved for a plan's output, so the daemon has no use of its own
+                      // for it
+    int slot;         // on the shelf
 };
 
 // NULL unless the storage is a block.
@@ -26,6 +30,10 @@ tensord_status blocks_adopt(struct call *call);
 struct storage *block_at(tensord_store *store, const char *start, int64_t length);
 // With the lock held: gives up the hold and frees the block. Its use of the store is the caller's.
 void block_release(struct held_block *block);
+// Likewise, for a hold that the daemon has ended itself.
+void block_forget(struct held_block *block);
+// Sets those of `blocks` for which there is one on the shelf, and returns how many are left NULL.
+int blocks_reuse(tensord_store *store, int count, const int64_t *sizes, struct storage **blocks);
 size_t blocks_count_pinned(tensord_store *store, struct node *tree);
 // Writes a list of the holds on the tree's pinned blocks.
 void blocks_write_pinned(struct call *call, struct node *tree);

@@ -2,6 +2,7 @@
 
 #include "client/c/blocks.h"
 #include "client/c/device.h"
+#include "client/c/direct.h"
 #include "client/c/intake.h"
 #include "tensor/join.h"
 
@@ -89,8 +90,9 @@ tensord_status derive_node(tensord_store *store, struct node **tree, const struc
     AUTO_LIST struct node_list results = {0};
     AUTO_VALUE tensord_value *result = NULL;
     tensord_status status = derive_locally(*tree, step, &results);
-    if (status == STATUS_DEFER)
-        status = derive_by_copying(store, &(struct moment){.node = *tree}, 1, step, &result);
+    struct moment source = {.node = *tree};
+    if (status == STATUS_DEFER) status = derive_directly(store, &source, 1, step, &result);
+    if (status == STATUS_DEFER) status = derive_by_copying(store, &source, 1, step, &result);
     TRY(status);
     node_replace(tree, node_ref(result ? result->node : results.nodes[0]));
     return TENSORD_OK;
@@ -122,6 +124,7 @@ static tensord_status derive(tensord_value *value, const struct step *step,
     tensord_status status = derive_locally(source.node, step, &results);
     if (!status)
         return view_value(value, &source, member_meant(&step->index), results.nodes[0], result);
+    if (status == STATUS_DEFER) status = derive_directly(value->store, &source, 1, step, result);
     if (status != STATUS_DEFER) return status;
     if (value->store) TRY(value_keep(value, &source));
     return derive_by_copying(value->store, &source, 1, step, result);
@@ -261,6 +264,8 @@ static tensord_status join(enum step_kind kind, tensord_value *const *parts, siz
     tensord_status status =
         step_apply(&step, &(struct node_list){(int)count, 0, nodes}, NULL, &results);
     if (!status) return value_new(store, node_ref(results.nodes[0]), result);
+    if (status == STATUS_DEFER)
+        status = derive_directly(store, sources.items, count, &step, result);
     if (status != STATUS_DEFER) return status;
     // Parts are spelled out only for as long as they are sure to fit one message.
     int64_t spelled = 0;

@@ -1,4 +1,4 @@
-// Runs steps: here if they only make views, and else in the daemon or on a GPU.
+// Runs steps: here if they make views or small copies, and else in the daemon or on a GPU.
 #pragma once
 
 #include "client/c/value.h"

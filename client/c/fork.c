@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include "client/c/reaper.h"
+#include "client/c/shelf.h"
 #include "client/c/value.h"
 #include "client/c/wait.h"
 
@@ -50,6 +51,7 @@ static void before_fork(void) {
     pthread_mutex_lock(&stores_lock);
     for (tensord_store *store = stores; store; store = store->next) {
         pthread_mutex_lock(&store->lock);
+        shelf_clear(store); // or the child would get holds that it knows nothing of
         store->epoch++;
         store->child_socket = -1;
 
@@ -95,6 +97,7 @@ static void settle_child(tensord_store *store) {
     store->channel.deaf = store->child_socket < 0;
     store->frozen_epoch = 0;
     store->child = 0;
+    store->readers = 0;
     store->generation++;
     pthread_cond_init(&store->changed, NULL);
     store->uses -= store->has_courier;

@@ -1,5 +1,6 @@
 #include "client/c/local.h"
 
+#include "client/c/blocks.h"
 #include "client/c/reaper.h"
 #include "shm/gpu_program.h"
 #include "shm/host.h"
@@ -32,6 +33,24 @@ tensord_status local_reserve(tensord_store *store, int device, int count, const 
     return ask_for_blocks(store, device, count, sizes, blocks);
 }
 
+// Asks the daemon only for what the shelf lacks.
+static tensord_status reserve_outputs(tensord_store *store, struct plan *plan, int count,
+                                      int64_t *sizes, struct storage **blocks) {
+    int lacking = blocks_reuse(store, count, sizes, blocks);
+    if (!lacking) return TENSORD_OK;
+    struct storage **fresh = arena_take(&plan->arena, (size_t)lacking, sizeof(struct storage *));
+    if (!fresh) return FAIL_NOMEM();
+    for (int at = 0, next = 0; at < count; at++) {
+        if (blocks[at]) continue;
+        fresh[next] = NULL;
+        sizes[next++] = sizes[at];
+    }
+    tensord_status status = local_reserve(store, TENSORD_CPU, lacking, sizes, fresh);
+    for (int at = 0; at < count; at++)
+        if (!blocks[at] && (blocks[at] = *fresh++)) block_in(store, blocks[at])->is_reusable = true;
+    return status;
+}
+
 static tensord_status place_on(tensord_store *store, struct plan *plan, int device, bool on_heap,
                                struct storage **blocks) {
     size_t most = (size_t)plan->block_count;
@@ -41,7 +60,9 @@ static tensord_status place_on(tensord_store *store, struct plan *plan, int devi
     int count = 0;
     for (int at = 0; at < plan->block_count; at++)
         if (plan->block_devices[at] == device) sizes[count++] = plan->block_sizes[at];
-    tensord_status status = on_heap ? TENSORD_OK : local_reserve(store, device, count, sizes, own);
+    tensord_status status = TENSORD_OK;
+    if (device) status = local_reserve(store, device, count, sizes, own);
+    else if (!on_heap) status = reserve_outputs(store, plan, count, sizes, own);
     for (int at = 0; at < count && on_heap; at++)
         if (!(own[at] = storage_on_heap(sizes[at]))) status = FAIL_NOMEM();
     for (int at = plan->block_count - 1; at >= 0; at--)
@@ -63,13 +84,10 @@ tensord_status local_place(tensord_store *store, struct plan *plan, bool host_on
 }
 
 static void run_on_cpu(const struct plan *plan) {
-    if (plan->cost < QUICK_COST || !plan->jobs.first) {
-        kernel_run(plan, NULL);
-        return;
-    }
-    void *paused = runtime_pause();
+    bool pauses = plan->cost >= QUICK_COST && plan->jobs.first;
+    void *paused = pauses ? runtime_pause() : NULL;
     kernel_run(plan, &transient_threads);
-    runtime_resume(paused);
+    if (pauses) runtime_resume(paused);
 }
 
 // Ends at once, since the other side is the CPU's to read or reuse.

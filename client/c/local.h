@@ -1,4 +1,5 @@
-// Runs a plan in this process: to bring data in, to write private memory, and for all GPU work.
+// Runs a plan in this process: to bring data in, for small and private copies, and for all GPU
+// work.
 #pragma once
 
 #include "client/c/value.h"

@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include "client/c/shelf.h"
 #include "shm/memfd.h"
 
 enum { IDLE_MAPPINGS = 8 };
@@ -62,6 +63,7 @@ static tensord_status map_host(tensord_store *store, int fd, struct mapping *map
     tensord_status status = memfd_map(fd, mapping->size, &mapping->base);
     if (status != TENSORD_E_FULL) return status;
     pthread_mutex_lock(&store->lock);
+    shelf_clear(store);
     keep_idle(store, 0);
     pthread_mutex_unlock(&store->lock);
     return memfd_map(fd, mapping->size, &mapping->base);

@@ -160,8 +160,7 @@ static tensord_status survey_leaf(struct node *leaf, void *context) {
     struct survey *survey = context;
     const struct held_block *block = block_in(survey->store, leaf->storage);
     if (!block) return TENSORD_OK;
-    int word = board_word_of(block->mapping->segment, block->storage.data - block->mapping->base);
-    survey->is_watched[word - BOARD_WORDS] = true;
+    survey->is_watched[block->board_word - BOARD_WORDS] = true;
     if (survey->batch_bytes < MAX_ELEMENTS)
         survey->batch_bytes += leaf_bytes(leaf) / (is_unbatched(leaf) ? 1 : survey->share);
     return TENSORD_OK;

@@ -1,20 +1,26 @@
 #include "client/c/store.h"
 
 #include <errno.h>
+#include <poll.h>
 #include <signal.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "client/c/blocks.h"
+#include "client/c/shelf.h"
 #include "client/c/wait.h"
+#include "shm/host.h"
+
+// Looking at the socket costs as much as a small copy.
+enum { TRUSTED_NANOSECONDS = 10000000 };
 
 void store_fail(tensord_store *store, tensord_status status) {
     if (store->failure) return;
     snprintf(store->failure_message, sizeof store->failure_message, "%s", error_message());
     store->failure = status;
     store->channel.deaf = true;
+    shelf_clear(store);
     mappings_trim(store);
     pthread_cond_broadcast(&store->changed);
 }
@@ -22,6 +28,15 @@ void store_fail(tensord_store *store, tensord_status status) {
 tensord_status store_check_alive(tensord_store *store) {
     if (store->closed) return FAIL(TENSORD_E_DISCONNECTED, "the store has been closed");
     return store->failure ? FAIL(store->failure, "%s", store->failure_message) : TENSORD_OK;
+}
+
+bool store_seems_served(tensord_store *store) {
+    if (store->closed || store->failure) return false;
+    int64_t now = host_now();
+    if (now - store->served_at < TRUSTED_NANOSECONDS) return true;
+    if (poll(&(struct pollfd){store->channel.socket, POLLRDHUP, 0}, 1, 0) > 0) return false;
+    store->served_at = now;
+    return true;
 }
 
 void hold_release_locked(tensord_store *store, uint64_t id, uint64_t epoch) {
@@ -101,6 +116,7 @@ void tensord_shutdown(tensord_store *store) {
     pid_t child = store->child;
     store->child = 0;
     if (child) store->channel.deaf = true;
+    shelf_clear(store);
     if (was_open && store->has_leases) notice_send(store, OP_LEAVE, 0, NULL);
     mappings_trim(store);
     pthread_cond_broadcast(&store->changed);

@@ -22,6 +22,14 @@ struct reaper {
 #define REAPER_AT_REST                                                                             \
     ((struct reaper){.has_work = PTHREAD_COND_INITIALIZER, .progress = PTHREAD_COND_INITIALIZER})
 
+// This end's record of the lane's shelf.
+struct shelved {
+    int count;
+    int64_t bytes;
+    uint64_t slots;                         // a bit for each that is in use
+    struct held_block *blocks[SHELF_SLOTS]; // oldest first
+};
+
 struct tensord_store {
     atomic_int refs; // the user's, one for each value, and one for each use
     atomic_int uses; // one until it is closed, and one for each hold and call
@@ -50,7 +58,10 @@ struct tensord_store {
     size_t hold_count;     // granted, and their release not queued yet
     struct buffer overdue; // ids whose release could not be queued; it has room for them all
     bool writing; // a thread is writing to private blocks, which requests must not see half done
+    int readers;  // threads that are copying by themselves, and must not see one either
+    int64_t served_at; // when the daemon was last known to be there
 
+    struct shelved shelved;
     struct reaper reaper;
     struct mapping *mappings;
     void *blocks; // a tsearch tree, by address
@@ -87,6 +98,9 @@ void store_fail(tensord_store *store, tensord_status status);
 
 // For calls that need no reply: fails if the store is closed, or its daemon is known to have gone.
 tensord_status store_check_alive(tensord_store *store);
+// With the lock held: likewise, but looks at the socket now and then. The next request says why
+// not.
+bool store_seems_served(tensord_store *store);
 
 static inline struct hold *hold_ref(struct hold *hold) {
     if (hold) atomic_fetch_add_explicit(&hold->refs, 1, memory_order_relaxed);

@@ -28,8 +28,8 @@ static bool has_requests(const tensord_store *store) {
 static bool begin_private(const struct write *write) {
     tensord_store *store = write->value->store;
     pthread_mutex_lock(&store->lock);
-    bool may_write = !has_requests(store) && !store->writing && !store->closed && !store->failure &&
-                     blocks_are_private(store, write->target.node) &&
+    bool may_write = !has_requests(store) && !store->readers && !store->writing && !store->closed &&
+                     !store->failure && blocks_are_private(store, write->target.node) &&
                      blocks_are_private(store, write->source.node);
     store->writing |= may_write;
     pthread_mutex_unlock(&store->lock);

@@ -116,22 +116,28 @@ static void splits(void) {
     SPLIT(tensord_unbind, data, 0);
 }
 
+// A strided index leaves the gather to the daemon.
+#define EVERY_OTHER(rows, count)                                                                   \
+    ((tensord_index){TENSORD_INDEX_ARRAY, .array = {rows, TENSORD_INT64, 1, INTS(count), INTS(2)}})
+
 static void gathers(void) {
     tensord_value *data = stored("data", small_rows(0, ROWS));
     tensord_value *grid = GIVEN(tensord_view, data, INTS(2, 3), 2);
     tensord_index pairs[] = {TENSORD_ROWS(INTS(1, 0), 2), TENSORD_ROWS(INTS(2, 2), 2)};
-    static int32_t many[8000]; // too many to go inside a message
+    static int64_t many[8000]; // too many to go inside a message
     MAKE(tensord_take, data, &PICKED, 1);
     MAKE(tensord_take, data, &TENSORD_MASK(((bool[]){1, 0, 0, 1, 1, 0}), ROWS), 1);
+    MAKE(tensord_take, data, &EVERY_OTHER(INTS(4, 0, 1), 2), 1);
     MAKE(tensord_take, grid, pairs, 2);
     MAKE(tensord_gather, grid, 1, &(tensord_array){INTS(2, 0), TENSORD_INT64, 2, INTS(2, 1)});
-    if (!device) MAKE(tensord_take, data, &TENSORD_VECTOR_(TENSORD_INT32, many, 8000), 1);
+    if (!device) MAKE(tensord_take, data, &EVERY_OTHER(many, 4000), 1);
     MAKE(tensord_clone, data);
 }
 
 static void gathers_on_workers(void) {
     tensord_value *data = stored("data", large_rows());
-    static int64_t rows[LARGE_ROWS] = {5, 6, 7};
+    static int64_t rows[2 * LARGE_ROWS] = {5, 6, 7};
+    MAKE(tensord_take, data, &EVERY_OTHER(rows, LARGE_ROWS), 1);
     MAKE(tensord_take, data, &TENSORD_ROWS(rows, LARGE_ROWS), 1);
 }
 

@@ -9,7 +9,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "client/c/store.h"
+#include "client/c/shelf.h"
 #include "shm/gpu.h"
 #include "tests/faults/data.h"
 #include "tests/faults/run.h"
@@ -83,6 +83,9 @@ static tensord_stats *stats_of(tensord_store *client) {
 }
 
 static struct figures take_figures(void) {
+    pthread_mutex_lock(&observer->lock);
+    shelf_clear(observer);
+    pthread_mutex_unlock(&observer->lock);
     tensord_stats *stats = stats_of(observer);
     struct figures now = {.used_bytes = stats->used_bytes,
                           .gpu_bytes = stats->gpu_count ? stats->gpus->used_bytes : 0,

@@ -15,7 +15,7 @@
 #include "shm/memfd.h"
 
 enum { CLIENTS = 3, BUDGET = 8 << 20, MOST_WORK = 2 * INLINE_ALLOWANCE, MOST_TURNS = 64 };
-enum { LANE_BYTES = 65920, MOST_ENTRIES = 40, LARGEST_FILE = 128 << 20 };
+enum { LANE_BYTES = 66496, MOST_ENTRIES = 40, LARGEST_FILE = 128 << 20 };
 
 struct server *stage;
 int stage_failures;

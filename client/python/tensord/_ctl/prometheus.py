@@ -19,7 +19,7 @@ DAEMON = (
     ("named_bytes", "named_bytes", "Memory that names keep, on any device."),
     ("ticket_bytes", "ticket_bytes", "Memory held for handles that were sent and not received."),
     ("names", "names", "Names in the store."),
-    ("rows_gathered", "rows_gathered_total", "Rows that the daemon has gathered or copied."),
+    ("rows_gathered", "rows_gathered_total", "Rows gathered or copied on the host."),
     ("rows_added", "rows_added_total", "Rows added to replay buffers."),
     ("rows_sampled", "rows_sampled_total", "Rows sampled from replay buffers."),
     ("items_put", "items_put_total", "Items put into queues."),

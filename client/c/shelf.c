@@ -1,0 +1,77 @@
+#include "client/c/shelf.h"
+
+#include "client/c/wait.h"
+#include "shm/host.h"
+
+enum { SHELF_BYTES = 32 << 20, NOTICE_BYTES = 64 };
+
+// Returns whether the hold is still this process's.
+static bool take_back(tensord_store *store, int at, struct held_block **block) {
+    struct shelved *shelved = &store->shelved;
+    struct held_block *taken = *block = shelved->blocks[at];
+    memmove(shelved->blocks + at, shelved->blocks + at + 1,
+            (size_t)(--shelved->count - at) * sizeof(struct held_block *));
+    shelved->bytes -= taken->storage.size;
+    shelved->slots &= ~(UINT64_C(1) << taken->slot);
+    if (atomic_exchange(&store->channel.shelf->holds[taken->slot], 0)) return true;
+    store->hold_count--;
+    block_forget(taken);
+    return false;
+}
+
+static void release(tensord_store *store, int at) {
+    struct held_block *block = NULL;
+    if (take_back(store, at, &block)) block_release(block);
+}
+
+// A request that is under way may still use the block, so then a release must queue behind it.
+static bool may_shelve(const struct held_block *block) {
+    tensord_store *store = block->store;
+    return block->is_reusable && !block->is_published && block->epoch == store->epoch &&
+           block->storage.size <= SHELF_BYTES && store->channel.shelf && !store->calls &&
+           !store->closed && !store->failure && buffer_reserve(&store->channel.out, NOTICE_BYTES);
+}
+
+bool shelf_put(struct held_block *block) {
+    if (!may_shelve(block)) return false;
+    tensord_store *store = block->store;
+    struct shelved *shelved = &store->shelved;
+    struct shelf *shelf = store->channel.shelf;
+    if (!shelf->is_watched) shelf_clear(store); // the daemon has been, so they are stale
+    while (shelved->count == SHELF_SLOTS || shelved->bytes + block->storage.size > SHELF_BYTES)
+        release(store, 0);
+    block->slot = __builtin_ctzll(~shelved->slots);
+    shelved->slots |= UINT64_C(1) << block->slot;
+    shelved->bytes += block->storage.size;
+    shelved->blocks[shelved->count++] = block;
+    shelf->holds[block->slot] = block->hold_id;
+    if (shelf->is_watched) return true;
+    shelf->is_watched = true;
+    notice_send(store, OP_SHELVED, 0, NULL);
+    return true;
+}
+
+// The pool rounds a size up to less than the next page.
+static bool fits(int64_t block_size, int64_t size) {
+    int64_t slack = size < host_page_size() ? LEAF_ALIGNMENT : host_page_size();
+    return block_size >= size && block_size - size < slack + size / 16;
+}
+
+struct held_block *shelf_take(tensord_store *store, int64_t size) {
+    struct held_block *block = NULL;
+    for (int at = store->shelved.count - 1; at >= 0; at--) // the latest is likeliest to be cached
+        if (fits(store->shelved.blocks[at]->storage.size, size) && take_back(store, at, &block))
+            return block;
+    return NULL;
+}
+
+void shelf_release_near(tensord_store *store, int64_t size) {
+    for (int at = store->shelved.count - 1; at >= 0; at--) {
+        int64_t own = store->shelved.blocks[at]->storage.size;
+        if (own / 2 < size && size / 2 < own) release(store, at);
+    }
+}
+
+void shelf_clear(tensord_store *store) {
+    while (store->shelved.count) release(store, store->shelved.count - 1);
+}

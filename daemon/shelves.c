@@ -1,0 +1,46 @@
+#include "daemon/shelves.h"
+
+#include "daemon/request.h"
+
+enum {
+    CLEAR_AFTER_MS = 500,
+    AMPLE_BYTES = 64 << 20, // more than a request takes without going to a worker
+};
+
+static void clear_shelf(struct connection *connection) {
+    struct shelf *shelf = connection->channel.shelf;
+    link_remove(&connection->watched);
+    shelf->is_watched = false;
+    for (int slot = 0; slot < SHELF_SLOTS; slot++) {
+        uint64_t id = shelf->holds[slot] ? atomic_exchange(&shelf->holds[slot], 0) : 0;
+        if (holds_find(&connection->holds, id, HOLD_BLOCK)) holds_release(&connection->holds, id);
+    }
+}
+
+void shelves_clear(struct server *server) {
+    LIST_EACH(&server->shelves.watched) clear_shelf(CONTAINER_OF(link, struct connection, watched));
+}
+
+void shelves_make_way(struct server *server) {
+    if (link_is_alone(&server->shelves.watched)) return;
+    struct pool_usage usage = pool_usage(server->pools[TENSORD_CPU]);
+    if (usage.limit - usage.used < AMPLE_BYTES) shelves_clear(server);
+}
+
+void shelf_count_rows(struct connection *connection) {
+    struct shelf *shelf = connection->channel.shelf;
+    if (shelf) connection->server->meters.rows_gathered += atomic_exchange(&shelf->rows, 0);
+}
+
+static void clear_on_timer(uv_timer_t *timer) { shelves_clear(timer->loop->data); }
+
+tensord_status serve_shelved(struct request *request) {
+    struct connection *connection = request->connection;
+    struct shelves *shelves = &request->server->shelves;
+    TRY(arguments_end(request));
+    if (!connection->channel.shelf) return FAIL(TENSORD_E_PROTOCOL, "only a lane has a shelf");
+    if (link_is_alone(&connection->watched)) link_append(&shelves->watched, &connection->watched);
+    if (!uv_is_active((uv_handle_t *)&shelves->clearing))
+        uv_timer_start(&shelves->clearing, clear_on_timer, CLEAR_AFTER_MS, 0);
+    return TENSORD_OK;
+}

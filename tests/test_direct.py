@@ -1,0 +1,190 @@
+"""Small copies, which the client makes itself in blocks that it reuses."""
+
+import os
+import signal
+import threading
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+
+import tensord
+from support import MIB, assert_clean_exit, freeze, output_of, python, start_daemon, wait_until
+
+X = np.arange(4096 * 8).reshape(4096, 8)
+ROWS = np.arange(4095, 0, -7)
+COPIES = {
+    "gather": (lambda td: td[ROWS], lambda x: x[ROWS]),
+    "mask": (lambda td: td[X[:, 0] % 3 == 0], lambda x: x[::3]),
+    "clone": (lambda td: td.clone(), lambda x: x),
+    "contiguous": (lambda td: td[::2].contiguous(), lambda x: x[::2]),
+    "stack": (lambda td: tensord.stack(td.split(1024)), lambda x: x.reshape(4, 1024, -1)),
+    "cat": (lambda td: tensord.cat([td[9:], td[:9]]), lambda x: np.roll(x, -9, 0)),
+}
+
+
+def calls(store, name):
+    return sum(each["calls"] for each in store.stats()["operations"] if each["name"] == name)
+
+
+def address(td):
+    return td["x"].ctypes.data
+
+
+@pytest.mark.parametrize("name", COPIES)
+@pytest.mark.parametrize(("width", "derives"), [(8, 0), (8192, 1)])
+def test_the_client_copies_little_and_the_daemon_much(store, name, width, derives):
+    x = np.arange(4096 * width).reshape(4096, width)
+    ours, theirs = COPIES[name]
+    result = ours(store.put("data", {"x": x}, [4096]))
+    assert np.array_equal(result["x"], theirs(x))
+    assert calls(store, "derive") == derives
+    assert store.stats()["rows_gathered"] == len(result)
+
+
+def test_repeated_copies_need_few_requests(store):
+    td = store.put("data", {"x": X}, [4096])
+    for turn in range(2000):
+        assert td[ROWS - turn % 2]["x"][0, 0] == X[ROWS[0] - turn % 2, 0]
+    assert calls(store, "reserve") < 200
+
+
+def test_a_block_is_not_reused_while_anyone_can_see_it(store):
+    td = store.put("data", {"x": X}, [4096])
+    queue = store.queue("queue")
+    array, view = td[ROWS]["x"], td[ROWS][1:]
+    store["named"] = td[ROWS]
+    queue.put(td[ROWS])
+    assert len({address(td[ROWS - 1]) for _ in range(20)}) < 20
+    for kept in (array, store["named"]["x"], queue.get()["x"]):
+        assert np.array_equal(kept, X[ROWS])
+    assert np.array_equal(view["x"], X[ROWS[1:]])
+
+
+def test_a_fork_shares_no_block_that_is_reused_and_leaks_none(store):
+    code = """
+        store = tensord.connect(sys.argv[1])
+        td = store.tensordict({"x": np.arange(1000)}, [1000])
+        rows = np.arange(500)
+        kept, dropped = td[rows], td[rows]
+        del dropped
+        (read, write), pid = os.pipe(), os.fork()
+        if not pid:
+            os.read(read, 1)
+            holds = [c["held_bytes"] for c in store.stats()["clients"] if c["pid"] == os.getpid()]
+            print(np.array_equal(kept["x"], rows), td[rows + 2]["x"][0], holds)
+            os._exit(0)
+        del kept
+        [td[rows + 1] for _ in range(9)]
+        os.write(write, b"!")
+        os.wait()
+    """
+    assert output_of(code, store.socket) == f"True 2 [{8192 + 4096}]"
+
+
+@pytest.mark.parametrize("budget", [32 * MIB, 256 * MIB])
+def test_what_a_stalled_client_has_dropped_is_there_for_others(folder, budget):
+    code = """
+        store = tensord.connect(sys.argv[1])
+        store.tensordict({"x": np.ones(2**21)}, [2**21])
+        print("x" in store), sys.stdin.readline()
+    """
+    daemon = start_daemon(os.path.join(folder, "s"), "--memory", str(budget))
+    with python(code, daemon.socket) as client, tensord.connect(daemon.socket) as store:
+        everything = np.ones(budget, np.uint8)
+        assert client.stdout.readline() == "False\n"
+        freeze(client)
+        assert store.put("all", {"x": everything}, [budget])["x"].all()
+    assert_clean_exit(daemon)
+
+
+def test_copies_soon_raise_once_the_daemon_has_gone(store, daemon):
+    td = store.put("data", {"x": X}, [4096])
+    td[ROWS]
+    daemon.send_signal(signal.SIGKILL)
+    daemon.wait()
+    with pytest.raises(tensord.Disconnected):
+        wait_until(lambda: td[ROWS]["x"][0, 0] != X[ROWS[0], 0])
+
+
+def assert_whole_while_changing(td, states=300):
+    """Each write sets all of `td` to one number."""
+    seen, rows = set(), np.arange(len(td))[::-1].copy()
+    while len(seen) < states:
+        for copy in (td[rows], td.clone(), tensord.cat([td[1:], td[:1]])):
+            numbers = {end for leaf in copy.values() for end in (leaf.min(), leaf.max())}
+            assert len(numbers) == 1
+            seen |= numbers
+
+
+@contextmanager
+def repeating(write):
+    stops = threading.Event()
+
+    def run():
+        number = 0
+        while not stops.is_set():
+            write(number := number + 1)
+
+    thread = threading.Thread(target=run)
+    thread.start()
+    try:
+        yield
+    finally:
+        stops.set()
+        thread.join()
+
+
+def zeros(rows):
+    return {key: np.zeros((rows, 16), np.int64) for key in "ab"}
+
+
+@pytest.mark.parametrize("rows", [1000, 30_000])  # written on the daemon's loop, and by workers
+def test_another_clients_write_tears_no_copy(store, rows):
+    code = """
+        td = tensord.connect(sys.argv[1])["data"]
+        for number in range(2**60):
+            td[:] = number
+    """
+    td = store.put("data", zeros(rows), [rows])
+    with python(code, store.socket):
+        assert_whole_while_changing(td, 300_000 // rows + 30)
+
+
+def test_another_threads_private_write_tears_no_copy(store):
+    td = store.tensordict(zeros(10_000), [10_000])
+    with repeating(lambda number: td.__setitem__(slice(None), number)):
+        assert_whole_while_changing(td, 60)
+
+
+def test_a_write_to_an_index_in_the_store_tears_no_copy(store):
+    code = """
+        index = tensord.connect(sys.argv[1])["index"]
+        for number in range(2**60):
+            index[:] = number % 4096
+    """
+    td = store.put("data", {"x": np.arange(4096)}, [4096])
+    rows = store.put("index", {"rows": np.zeros(50_000, np.int64)}, [50_000])["rows"]
+    seen = set()
+    with python(code, store.socket):
+        while len(seen) < 200:
+            taken = td[rows]["x"]
+            assert taken.min() == taken.max()
+            seen.add(taken[0])
+
+
+def test_the_threads_that_help_to_copy_end_by_themselves_and_before_a_fork(store):
+    code = """
+        threads = lambda: set(os.listdir("/proc/self/task"))
+        store, x = tensord.connect(sys.argv[1]), np.arange(2**20)
+        for forks in (True, False):
+            others = threads()
+            assert np.array_equal(store.tensordict({"x": x}, [2**20])["x"], x)
+            if forks and not os.fork():
+                os._exit(not np.array_equal(store.tensordict({"x": x}, [2**20])["x"], x))
+            assert not forks or os.wait()[1] == 0
+            while threads() - others:
+                time.sleep(0.01)
+        print("ended")
+    """
+    assert output_of(code, store.socket) == "ended"
