@@ -110,19 +110,19 @@ PORTABLE bool convert_directly(tensord_dtype to_dtype, char *restrict to, tensor
 enum { TRUNCATED_BATCH = 512 };
 
 // Vectors truncate only to 32 bits. False if a value does not fit those, and was taken as 0.
-PORTABLE bool truncate_floats(int32_t *restrict batch, const char *restrict from, int64_t count) {
+PORTABLE bool truncate_floats(char *restrict to, const char *restrict from, int64_t count) {
     uint32_t misfits = 0;
     for (int64_t at = 0; at < count; at++) {
         uint32_t bits = 0;
         memcpy(&bits, from + 4 * at, sizeof bits);
         uint32_t kept = choose((bits & INT32_MAX) < bits_of(0x1p31F), bits, 0);
         misfits |= kept ^ bits;
-        batch[at] = (int32_t)float_of(kept);
+        memcpy(to + 4 * at, &(int32_t){(int32_t)float_of(kept)}, sizeof(int32_t));
     }
     return !misfits;
 }
 
-PORTABLE bool truncate_doubles(int32_t *restrict batch, const char *restrict from, int64_t count) {
+PORTABLE bool truncate_doubles(char *restrict to, const char *restrict from, int64_t count) {
     const uint64_t bound = (uint64_t)(1023 + 31) << 52; // the bits of 2^31
     uint64_t misfits = 0;
     for (int64_t at = 0; at < count; at++) {
@@ -133,7 +133,7 @@ PORTABLE bool truncate_doubles(int32_t *restrict batch, const char *restrict fro
         double value = 0;
         memcpy(&value, &kept, sizeof value);
         misfits |= kept ^ bits;
-        batch[at] = (int32_t)value;
+        memcpy(to + 4 * at, &(int32_t){(int32_t)value}, sizeof(int32_t));
     }
     return !misfits;
 }
@@ -143,14 +143,16 @@ PORTABLE bool convert_truncating(tensord_dtype to_dtype, char *to, tensord_dtype
     if ((from_dtype != TENSORD_FLOAT32 && from_dtype != TENSORD_FLOAT64) ||
         (to_dtype != TENSORD_UINT8 && to_dtype != TENSORD_INT32 && to_dtype != TENSORD_INT64))
         return false;
-    int32_t batch[TRUNCATED_BATCH];
+    char batch[TRUNCATED_BATCH * sizeof(int32_t)];
     for (int64_t done = 0; done < count; done += TRUNCATED_BATCH) {
         int64_t length = count - done < TRUNCATED_BATCH ? count - done : TRUNCATED_BATCH;
         const char *reals = from + done * dtype_size(from_dtype);
-        bool fits = from_dtype == TENSORD_FLOAT32 ? truncate_floats(batch, reals, length)
-                                                  : truncate_doubles(batch, reals, length);
-        convert_usual(to_dtype, to + done * dtype_size(to_dtype), fits ? TENSORD_INT32 : from_dtype,
-                      fits ? (const char *)batch : reals, length);
+        char *results = to + done * dtype_size(to_dtype);
+        char *integers = to_dtype == TENSORD_INT32 ? results : batch;
+        bool fits = from_dtype == TENSORD_FLOAT32 ? truncate_floats(integers, reals, length)
+                                                  : truncate_doubles(integers, reals, length);
+        if (!fits) convert_usual(to_dtype, results, from_dtype, reals, length);
+        else if (integers == batch) convert_usual(to_dtype, results, TENSORD_INT32, batch, length);
     }
     return true;
 }

@@ -44,6 +44,33 @@ static int64_t compact_portable(const uint8_t *mask, int64_t length, int64_t cou
 static void stream_portable(char *to, const char *from, size_t length) { memcpy(to, from, length); }
 static void fence_portable(void) {}
 
+// Whole cache lines of each target, between a head and a tail that overlap them.
+static inline __attribute__((always_inline)) void
+copy_abreast(const struct abreast *runs, size_t length, void (*move_line)(char *, const char *)) {
+    struct abreast lines;
+    for (int run = 0; run < ABREAST; run++) {
+        size_t head = -(uintptr_t)runs->to[run] % 64;
+        lines.to[run] = runs->to[run] + head;
+        lines.from[run] = runs->from[run] + head;
+        move_line(runs->to[run], runs->from[run]);
+    }
+    size_t tail = length - LEAST_ABREAST;
+    size_t wrap = runs->repeats ? 63 : SIZE_MAX;
+    for (size_t at = 0; at <= tail; at += 64)
+#pragma GCC unroll 4
+        for (int run = 0; run < ABREAST; run++)
+            move_line(lines.to[run] + at, lines.from[run] + (at & wrap));
+    for (int run = 0; run < ABREAST; run++)
+        for (size_t at = tail; at < length; at += 64)
+            move_line(runs->to[run] + at, runs->from[run] + (at & wrap));
+}
+
+static void move_portable(char *to, const char *from) { memcpy(to, from, 64); }
+
+static void copy_portable(const struct abreast *runs, size_t length) {
+    copy_abreast(runs, length, move_portable);
+}
+
 // All stores but the first and the last are aligned.
 #define FILL_VECTORS(bytes)                                                                        \
     char __attribute__((vector_size(bytes))) vector;                                               \
@@ -62,8 +89,9 @@ static bool convert_portable(tensord_dtype to_dtype, char *to, tensord_dtype fro
 }
 
 static const struct isa portable = {"portable",      {count_portable, compact_portable},
-                                    stream_portable, fence_portable,
-                                    fill_portable,   convert_portable};
+                                    copy_portable,   stream_portable,
+                                    fence_portable,  fill_portable,
+                                    convert_portable};
 
 #if defined(__x86_64__)
 #include <immintrin.h>
@@ -157,6 +185,14 @@ AVX512 static void stream_avx512(char *to, const char *from, size_t length) {
     STREAM_LINES(line_avx512);
 }
 
+AVX2 static void move_avx2(char *to, const char *from) {
+    _mm256_storeu_si256((void *)to, _mm256_loadu_si256((const void *)from));
+    _mm256_storeu_si256((void *)(to + 32), _mm256_loadu_si256((const void *)(from + 32)));
+}
+AVX2 static void copy_avx2(const struct abreast *runs, size_t length) {
+    copy_abreast(runs, length, move_avx2);
+}
+
 AVX2 static void fill_avx2(char *to, const char *pattern, size_t length) { FILL_VECTORS(32); }
 
 AVX2 static bool convert_avx2(tensord_dtype to_dtype, char *to, tensord_dtype from_dtype,
@@ -167,9 +203,10 @@ AVX2 static bool convert_avx2(tensord_dtype to_dtype, char *to, tensord_dtype fr
 static void fence_x86(void) { _mm_sfence(); }
 
 static const struct isa avx2 = {
-    "avx2", {count_avx2, compact_avx2}, stream_avx2, fence_x86, fill_avx2, convert_avx2};
+    "avx2", {count_avx2, compact_avx2}, copy_avx2, stream_avx2, fence_x86, fill_avx2, convert_avx2};
 static const struct isa avx512 = {
-    "avx512", {count_avx2, compact_avx512}, stream_avx512, fence_x86, fill_avx2, convert_avx2};
+    "avx512",    {count_avx2, compact_avx512}, copy_avx2, stream_avx512, fence_x86, fill_avx2,
+    convert_avx2};
 
 const struct isa *const *isa_supported(void) {
     static const struct isa *const all[] = {&avx512, &avx2, &portable, NULL};

@@ -5,9 +5,21 @@
 
 enum { FILL_PATTERN = 64 };
 
+// A core's prefetchers fetch only so far ahead of each place that it works at. Working at several
+// at once moves up to twice as much from beyond its own cache.
+enum { ABREAST = 4, LEAST_ABREAST = 128, REPEATED_BYTES = 256 };
+
+struct abreast {
+    char *to[ABREAST];
+    const char *from[ABREAST];
+    bool repeats; // each source is only REPEATED_BYTES long, and its period divides 16
+};
+
 struct isa {
     const char *name;
     struct mask_kernels masks;
+    // Copies runs of at least LEAST_ABREAST bytes. Of two with one target, the later wins.
+    void (*copy)(const struct abreast *runs, size_t length);
     // Copies past the cache. Needs a `fence` before another thread may read the bytes.
     void (*stream)(char *to, const char *from, size_t length);
     void (*fence)(void);

@@ -32,6 +32,7 @@ struct nest {
     int64_t width;
     tensord_dtype from_dtype;
     const struct isa *streaming;
+    bool repeats;
     int count;
     struct axis axes[TENSORD_MAX_DIMS];
 };
@@ -53,6 +54,7 @@ static void run_line(const struct nest *nest, struct place place, const struct a
                         axis->from};
     if (nest->width * (axis->to == nest->width ? count : 1) >= STREAM_MIN_WIDTH)
         line.streaming = nest->streaming;
+    line.repeats = nest->repeats;
     if (axis->row) {
         line.rows = nest->rows + place.row;
         line.to_row = job->to_row;
@@ -82,7 +84,7 @@ static void run_plane(const struct nest *nest, struct place place) {
     if (nest->width < WIDE && across->row <= !along->row &&
         (transposes || along->size < SHORT_LINE)) {
         tile = TILE_RUNS;
-        if (across->size > along->size && (across->row || along->size < TILE_RUNS / 2))
+        if (across->size > along->size && along->size < (across->row ? SHORT_LINE : TILE_RUNS / 2))
             along = across++;
     }
     for (int64_t first = 0; first < along->size; first += tile)
@@ -107,22 +109,30 @@ static bool is_fill(const struct job *job) {
     return job->axis_count && !job->from_row;
 }
 
-static bool fills_short_rows(const struct nest *nest) {
-    if (nest->count < 2 || !is_fill(nest->job)) return false;
-    const struct axis *last = &nest->axes[nest->count - 1];
-    return !last->row && last->to == nest->width && last->size * nest->width <= PATTERN_BYTES;
+static bool can_repeat(const struct nest *nest) {
+    return !nest->streaming && 16 % nest->width == 0;
 }
 
-// Filling rows with one value would start a line for each. This fills one row, and copies that.
-static void fill_by_rows(struct nest nest) {
+static bool fills_rows(const struct nest *nest) {
+    if (nest->count < 2 || !is_fill(nest->job)) return false;
+    const struct axis *last = &nest->axes[nest->count - 1];
+    return !last->row && last->to == nest->width &&
+           (can_repeat(nest) || last->size * nest->width <= PATTERN_BYTES);
+}
+
+// Filling rows with one value would start a line for each. This fills one row, or the start of one,
+// and copies that.
+static void fill_by_rows(struct nest *nest) {
     char row[PATTERN_BYTES];
-    int64_t count = nest.axes[--nest.count].size;
-    line_move(nest.job->to.dtype, nest.from_dtype,
-              &(struct line){row, nest.from, count, nest.width, nest.width});
-    nest.from = row;
-    nest.from_dtype = nest.job->to.dtype;
-    nest.width *= count;
-    run_loops(&nest, 0, (struct place){0});
+    int64_t count = nest->axes[--nest->count].size;
+    nest->repeats = can_repeat(nest) && count * nest->width > REPEATED_BYTES;
+    line_move(nest->job->to.dtype, nest->from_dtype,
+              &(struct line){row, nest->from, nest->repeats ? REPEATED_BYTES / nest->width : count,
+                             nest->width, nest->width});
+    nest->from = row;
+    nest->from_dtype = nest->job->to.dtype;
+    nest->width *= count;
+    run_loops(nest, 0, (struct place){0});
 }
 
 // A share of a job: some turns of one loop, or if `axis` is past the last, some bytes of each run.
@@ -146,13 +156,14 @@ static void run_part(const struct part *part, int64_t bytes) {
         nest.axes[part->axis].size = part->count;
     }
     nest.job = job;
+    nest.repeats = false;
     nest.to = side_start(&job->to) + start.to;
     nest.from = side_start(&job->from) + start.from;
     nest.rows = job->rows ? job->rows + start.row : NULL;
     nest.from_dtype = job->from.dtype;
     bool streams = bytes >= STREAM_FROM && (bytes >= STREAM_FILL_FROM || !is_fill(job));
     nest.streaming = streams ? isa_best() : NULL;
-    if (fills_short_rows(&nest)) fill_by_rows(nest);
+    if (fills_rows(&nest)) fill_by_rows(&nest);
     else run_loops(&nest, 0, (struct place){0});
     if (streams) nest.streaming->fence();
 }
@@ -223,6 +234,6 @@ void kernel_run(const struct plan *plan, struct runner *runner) {
         if (job->axis_count || job->rows || plan->bytes >= STREAM_FROM ||
             job->to.dtype != job->from.dtype)
             run_part(&part, plan->bytes);
-        else memcpy(side_start(&job->to), side_start(&job->from), (size_t)job->width);
+        else run_copy(side_start(&job->to), side_start(&job->from), (size_t)job->width);
     }
 }

@@ -9,6 +9,8 @@ enum {
     PREFETCH_DISTANCE = 4096, // in bytes of wide rows
     PREFETCH_WHOLE = 2048,    // a row up to this is over before the hardware notices it
     PREFETCH_HEAD = 256,      // of a longer one; the hardware follows from there
+    ABREAST_FROM = 2049,      // wide rows are copied several at a time
+    PIECES_FROM = 16 << 10,   // and so are the pieces of one run
 };
 
 #define INLINE static inline __attribute__((always_inline))
@@ -17,7 +19,8 @@ enum {
 // that overlaps then covers any width without a call.
 INLINE void copy_run(char *to, const char *from, int64_t width, int64_t bound, bool ragged) {
     int64_t move = bound < 16 ? bound : 16;
-    memcpy(to, from, (size_t)bound);
+#pragma GCC unroll 8
+    for (int64_t at = 0; at < bound; at += move) memcpy(to + at, from + at, (size_t)move);
     if (!ragged) return;
     for (int64_t at = bound; bound > move && at + move < width; at += move)
         memcpy(to + at, from + at, (size_t)move);
@@ -53,19 +56,70 @@ INLINE void narrow_line(struct line line, int64_t bound, bool ragged) {
     }
 }
 
-static void wide_line(const struct line *line) {
-    int64_t ahead = 1 + PREFETCH_DISTANCE / line->width;
+// A function for each power of two. As branches of one, the compiler takes the later ones for rare,
+// and makes them small instead of fast.
+#define NARROW_BOUNDS(X) X(1) X(2) X(4) X(8) X(16) X(32) X(64) X(128)
+#define NARROW_LINE(bound)                                                                         \
+    static void line_from_##bound(const struct line *line) {                                       \
+        if (line->width == (bound)) narrow_line(*line, bound, false);                              \
+        else if ((bound) > 1) narrow_line(*line, bound, true);                                     \
+    }
+NARROW_BOUNDS(NARROW_LINE)
+
+#define NARROW_NAME(bound) line_from_##bound,
+static void (*const narrow_lines[])(const struct line *line) = {NARROW_BOUNDS(NARROW_NAME)};
+enum { NARROW_LIMIT = 1 << sizeof narrow_lines / sizeof *narrow_lines };
+
+// The pieces lie an odd number of cache lines apart, so that they do not compete for one set. They
+// overlap a little, so that nothing is left over.
+static void copy_in_pieces(char *to, const char *from, size_t length, bool repeats) {
+    size_t step = ((length / ABREAST / 64 - 1) | 1) * 64;
+    struct abreast pieces = {.repeats = repeats};
+    for (size_t at = 0; at < ABREAST; at++) {
+        pieces.to[at] = to + at * step;
+        pieces.from[at] = repeats ? from : from + at * step;
+    }
+    isa_best()->copy(&pieces, length - (ABREAST - 1) * step);
+}
+
+void run_copy(char *to, const char *from, size_t length) {
+    if (length < PIECES_FROM) memcpy(to, from, length);
+    else copy_in_pieces(to, from, length, false);
+}
+
+static void run_fill(char *to, const char *pattern, size_t length) {
+    if (length < PIECES_FROM) isa_best()->fill(to, pattern, length);
+    else copy_in_pieces(to, pattern, length, true);
+}
+
+// Finds run `at` of a wide line, and prefetches a later one.
+INLINE void approach_run(const struct line *line, int64_t at, int64_t ahead, char **to,
+                         const char **from) {
     int64_t head = line->width <= PREFETCH_WHOLE ? line->width : PREFETCH_HEAD;
-    for (int64_t at = 0; at < line->count; at++) {
-        if (line->rows && at + ahead < line->count)
-            for (int64_t offset = 0; offset < head; offset += 64)
-                __builtin_prefetch(line->from + line->rows[at + ahead] * line->from_row + offset);
-        int64_t row = line->rows ? line->rows[at] : 0;
-        char *to = line->to + at * line->to_step + row * line->to_row;
-        const char *from = line->from + at * line->from_step + row * line->from_row;
-        if (line->streaming && line->width >= STREAM_MIN_WIDTH)
-            line->streaming->stream(to, from, (size_t)line->width);
-        else memcpy(to, from, (size_t)line->width);
+    if (line->rows && at + ahead < line->count)
+        for (int64_t offset = 0; offset < head; offset += 64)
+            __builtin_prefetch(line->from + line->rows[at + ahead] * line->from_row + offset);
+    int64_t row = line->rows ? line->rows[at] : 0;
+    *to = line->to + at * line->to_step + row * line->to_row;
+    *from = line->from + at * line->from_step + row * line->from_row;
+}
+
+static void wide_line(const struct line *line) {
+    size_t width = (size_t)line->width;
+    bool streams = line->streaming && width >= STREAM_MIN_WIDTH;
+    int64_t ahead = 1 + PREFETCH_DISTANCE / line->width;
+    int64_t at = 0;
+    struct abreast runs = {.repeats = line->repeats};
+    while (!streams && width >= ABREAST_FROM && at + ABREAST <= line->count) {
+        for (int run = 0; run < ABREAST; run++)
+            approach_run(line, at++, ahead + ABREAST - 1, &runs.to[run], &runs.from[run]);
+        isa_best()->copy(&runs, width);
+    }
+    for (; at < line->count; at++) {
+        approach_run(line, at, ahead, runs.to, runs.from);
+        if (streams) line->streaming->stream(*runs.to, *runs.from, width);
+        else if (line->repeats) run_fill(*runs.to, *runs.from, width);
+        else run_copy(*runs.to, *runs.from, width);
     }
 }
 
@@ -73,14 +127,15 @@ static void wide_line(const struct line *line) {
 static void fill_line(const struct line *line) {
     int64_t length = line->count * line->width;
     bool fits_vector = !line->streaming && 16 % line->width == 0 && length >= FILL_PATTERN;
-    int64_t most = fits_vector ? FILL_PATTERN : PATTERN_BYTES;
+    int64_t most = length < PIECES_FROM ? FILL_PATTERN : REPEATED_BYTES;
+    if (!fits_vector) most = PATTERN_BYTES;
     char pattern[PATTERN_BYTES];
     int64_t filled = line->width;
     memcpy(pattern, line->from, (size_t)filled);
     for (; filled < length && 2 * filled <= most; filled *= 2)
         memcpy(pattern + filled, pattern, (size_t)filled);
     if (fits_vector) {
-        isa_best()->fill(line->to, pattern, (size_t)length);
+        run_fill(line->to, pattern, (size_t)length);
         return;
     }
     for (int64_t done = 0; done < length; done += filled) {
@@ -93,24 +148,10 @@ static void fill_line(const struct line *line) {
 void line_copy(const struct line *line) {
     int64_t width = line->width;
     if (!line->rows && !line->from_step && line->to_step == width && width <= 16 &&
-        line->count > 16) {
+        line->count > 16)
         fill_line(line);
-        return;
-    }
-#define WIDTHS_FROM(bound)                                                                         \
-    if (width == (bound)) narrow_line(*line, bound, false);                                        \
-    else if (width < INT64_C(2) * (bound)) narrow_line(*line, bound, true);                        \
-    else
-    WIDTHS_FROM(1)
-    WIDTHS_FROM(2)
-    WIDTHS_FROM(4)
-    WIDTHS_FROM(8)
-    WIDTHS_FROM(16)
-    WIDTHS_FROM(32)
-    WIDTHS_FROM(64)
-    WIDTHS_FROM(128)
-    wide_line(line);
-#undef WIDTHS_FROM
+    else if (width >= NARROW_LIMIT) wide_line(line);
+    else if (width) narrow_lines[63 - __builtin_clzll((uint64_t)width)](line);
 }
 
 static void convert_line(tensord_dtype to, tensord_dtype from, struct line line) {

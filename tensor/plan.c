@@ -144,7 +144,8 @@ static inline tensord_status add_job(struct plan *plan, struct job *job) {
         return FAIL(TENSORD_E_LIMIT, "too many separate copies in one request; the limit is %d",
                     MAX_JOBS);
     plan->bytes = saturating_add(plan->bytes, job->runs * job->width);
-    return plan_spend(plan, job->runs * job->run_cost);
+    bool is_long_fill = job->run_cost == job->width; // which reads nothing, so it is twice as fast
+    return plan_spend(plan, job->runs * job->run_cost / (is_long_fill ? 2 : 1));
 }
 
 // Drops loops of one turn and merges loops that step evenly. Returns how many are left.
@@ -234,7 +235,8 @@ tensord_status plan_copy(struct plan *plan, const struct layout *to, const struc
         job->axis_count--;
     }
     if (!job->to.device) pair_with_source(job);
-    job->run_cost = job->width + (fills ? 0 : job->rows ? ROW_COST : RUN_COST);
+    int64_t starting = job->rows ? ROW_COST : RUN_COST;
+    job->run_cost = job->width + (fills ? starting / last->size : starting);
     return add_job(plan, job);
 }
 

@@ -3,6 +3,7 @@
 import itertools
 import math
 
+import numpy as np
 import pytest
 import torch
 
@@ -156,3 +157,18 @@ def test_a_number_must_fit_an_integer_leaf(make, dtype, fitting, too_far):
         assert td.fill_("a", number)["a"].tolist() == [int(number)] * 2
         td.zero_()[1] = {"a": number}
         assert td["a"].tolist() == [0, int(number)]
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int16", "float32", "int64", "complex128"])
+@pytest.mark.parametrize("width", [67, 257, 2049, 8193, 16385, 70001])
+def test_wide_rows_are_written_as_numpy_writes_them(store, dtype, width):
+    random = np.random.default_rng(width)
+    expected = random.integers(0, 100, (11, width + 3)).astype(dtype)
+    td = store.put("x", {"a": expected}, expected.shape)
+    for rows in (slice(1, None), slice(0, None, 2), [7, 2, 7, 7, 0, 2]):
+        for index in (rows, (rows, slice(1, width + 1))):
+            values = random.integers(0, 100, expected[index].shape)
+            for source in (values.astype(dtype), values.astype("float64"), int(values[0, 0])):
+                td[index] = source if isinstance(source, int) else {"a": source}
+                expected[index] = source
+                assert np.array_equal(td["a"], expected)

@@ -90,6 +90,33 @@ static void streaming_copies_at_any_alignment(void **state) {
         }
 }
 
+// The second and the last run have one target.
+static void copies_abreast_at_any_alignment(void **state) {
+    (void)state;
+    enum { ROOM = 700 };
+    for (const struct isa *const *isa = isa_supported(); *isa; isa++)
+        for (int round = 0; round < 2000; round++) {
+            char from[ABREAST][ROOM];
+            char to[ABREAST][ROOM] = {0};
+            char expected[ABREAST][ROOM] = {0};
+            struct abreast runs = {.repeats = round % 2};
+            size_t length = LEAST_ABREAST + (size_t)random_below(500);
+            size_t period = runs.repeats ? (size_t)1 << random_below(5) : ROOM;
+            for (int run = 0; run < ABREAST; run++) {
+                for (size_t at = 0; at < ROOM; at++) from[run][at] = (char)(1 + random_below(127));
+                char *source = from[run] + random_below(64);
+                for (size_t at = period; at < REPEATED_BYTES; at++)
+                    source[at] = source[at % period];
+                runs.from[run] = source;
+                runs.to[run] = run == ABREAST - 1 ? runs.to[1] : to[run] + random_below(64);
+                char *model = (char *)expected + (runs.to[run] - (char *)to);
+                for (size_t at = 0; at < length; at++) model[at] = source[at % period];
+            }
+            (*isa)->copy(&runs, length);
+            assert_memory_equal(to, expected, sizeof to);
+        }
+}
+
 static void fills_at_any_alignment(void **state) {
     (void)state;
     for (const struct isa *const *isa = isa_supported(); *isa; isa++)
@@ -181,6 +208,18 @@ static void small_jobs_of_every_width(void **state) {
     }
 }
 
+// Rows are copied several at a time from some width, and in pieces from another.
+static void jobs_with_wide_rows(void **state) {
+    (void)state;
+    static const tensord_dtype sizes[] = {TENSORD_UINT8, TENSORD_INT16, TENSORD_COMPLEX128};
+    for (int round = 0; round < 900; round++) {
+        tensord_dtype dtype = sizes[random_below(3)];
+        int64_t bytes = 200 + random_below(round % 4 ? 3000 : 24000);
+        int64_t shape[] = {1 + random_below(2), 1 + random_below(10), bytes / dtype_size(dtype)};
+        check_job(dtype, shape, (enum motion)random_below(3), NULL);
+    }
+}
+
 static void large_jobs_on_threads(void **state) {
     (void)state;
     static const int64_t shapes[][3] = {
@@ -193,9 +232,10 @@ static void large_jobs_on_threads(void **state) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        TEST(masks_on_every_instruction_set), TEST(streaming_copies_at_any_alignment),
-        TEST(fills_at_any_alignment),         TEST(small_jobs_of_every_width),
-        TEST(large_jobs_on_threads),          TEST(conversions_on_every_instruction_set),
+        TEST(masks_on_every_instruction_set),  TEST(streaming_copies_at_any_alignment),
+        TEST(fills_at_any_alignment),          TEST(small_jobs_of_every_width),
+        TEST(large_jobs_on_threads),           TEST(conversions_on_every_instruction_set),
+        TEST(copies_abreast_at_any_alignment), TEST(jobs_with_wide_rows),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
