@@ -9,7 +9,7 @@
 enum {
     PART_COST = 256 << 10,       // what one thread takes at a time
     LEAST_CUT = 8192,            // of a run that threads share
-    STREAM_FROM = 16 << 20,      // results this large would only evict the cache
+    STREAM_FROM = 32 << 20,      // results this large would only evict the cache
     STREAM_FILL_FROM = 64 << 20, // a fill has no source there, and cached stores are twice as fast
     WIDE = 256,                  // from here a run is worth a call
     SHORT_LINE = 16,             // runs that cost less than starting their line
@@ -122,17 +122,17 @@ static bool fills_rows(const struct nest *nest) {
 
 // Filling rows with one value would start a line for each. This fills one row, or the start of one,
 // and copies that.
-static void fill_by_rows(struct nest *nest) {
+static void fill_by_rows(struct nest nest) {
     char row[PATTERN_BYTES];
-    int64_t count = nest->axes[--nest->count].size;
-    nest->repeats = can_repeat(nest) && count * nest->width > REPEATED_BYTES;
-    line_move(nest->job->to.dtype, nest->from_dtype,
-              &(struct line){row, nest->from, nest->repeats ? REPEATED_BYTES / nest->width : count,
-                             nest->width, nest->width});
-    nest->from = row;
-    nest->from_dtype = nest->job->to.dtype;
-    nest->width *= count;
-    run_loops(nest, 0, (struct place){0});
+    int64_t count = nest.axes[--nest.count].size;
+    nest.repeats = can_repeat(&nest) && count * nest.width > REPEATED_BYTES;
+    line_move(nest.job->to.dtype, nest.from_dtype,
+              &(struct line){row, nest.from, nest.repeats ? REPEATED_BYTES / nest.width : count,
+                             nest.width, nest.width});
+    nest.from = row;
+    nest.from_dtype = nest.job->to.dtype;
+    nest.width *= count;
+    run_loops(&nest, 0, (struct place){0});
 }
 
 // A share of a job: some turns of one loop, or if `axis` is past the last, some bytes of each run.
@@ -163,7 +163,7 @@ static void run_part(const struct part *part, int64_t bytes) {
     nest.from_dtype = job->from.dtype;
     bool streams = bytes >= STREAM_FROM && (bytes >= STREAM_FILL_FROM || !is_fill(job));
     nest.streaming = streams ? isa_best() : NULL;
-    if (fills_rows(&nest)) fill_by_rows(&nest);
+    if (fills_rows(&nest)) fill_by_rows(nest);
     else run_loops(&nest, 0, (struct place){0});
     if (streams) nest.streaming->fence();
 }

@@ -223,7 +223,7 @@ static void jobs_with_wide_rows(void **state) {
 static void large_jobs_on_threads(void **state) {
     (void)state;
     static const int64_t shapes[][3] = {
-        {3, 50001, 1}, {70, 41, 101}, {2, 3, 200003}, {9, 130, 1001}};
+        {3, 50001, 1}, {70, 41, 101}, {2, 3, 350003}, {9, 235, 1001}};
     static const tensord_dtype sizes[] = {TENSORD_COMPLEX128, TENSORD_UINT8, TENSORD_FLOAT32};
     for (int round = 0; round < 72; round++)
         check_job(sizes[round / 24], shapes[round % 4], (enum motion)(round % 3),
