@@ -115,6 +115,7 @@ static struct storage *reuse(tensord_store *store, int64_t size) {
         return NULL;
     }
     block->storage.refs = 1;
+    block->was_named = false;
     store_use(store);
     return &block->storage;
 }

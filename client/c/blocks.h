@@ -13,6 +13,7 @@ struct held_block {
     bool is_of_buffer;    // a replay buffer on a GPU has it too, so giving it back frees nothing
     atomic_int pinned_by; // the device through whose context it is pinned
     struct held_block *next_dropped;
+    atomic_bool was_named; // in a request, since it was last filled
     int board_word;
     bool is_reusable; // it was reserved for a plan's output, so the daemon has no use of its own
                       // for it
