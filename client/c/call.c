@@ -71,7 +71,8 @@ void calls_forget(tensord_store *store) {
 }
 
 static uint64_t name_block(struct block_names *names, struct storage *storage) {
-    const struct held_block *block = block_in(((struct call *)names)->store, storage);
+    struct held_block *block = block_in(((struct call *)names)->store, storage);
+    if (block) block->was_named = true;
     return block ? block->hold_id : 0;
 }
 
