@@ -7,7 +7,7 @@
 #include "shm/ring.h"
 #include "tensor/packing.h"
 
-enum { MAX_ENVIRONMENTS = 1 << 20 };
+enum { MAX_ENVIRONMENTS = 1 << 20, MAX_LENT_AT_ONCE = 1 << 15 };
 
 void write_settings(struct writer *writer, const tensord_replay_settings *settings);
 tensord_status read_settings(struct reader *reader, tensord_replay_settings *settings);
@@ -50,14 +50,19 @@ enum entry_flag {
     ENTRY_ROW = 1,
     ENTRY_ENDS = 2,     // the environment's episode is over
     ENTRY_TERMINAL = 4, // and no reward would have followed
-    ENTRY_SKIPS = 8,    // masked out; on a GPU it has used up a reserved cell
+    ENTRY_SKIPS = 8,    // masked out; a cell that was reserved for it is used up
+    ENTRY_PLACED = 16,  // on the host: its rows lie in reserved cells, as they always do on a GPU
 };
 
 // The rewards follow as doubles, then a frame_code for each frame, the row, and the new frames.
 struct entry {
     int64_t time;    // on the monotonic clock, by which the daemon merges the rings
     double priority; // negative for the default
-    uint32_t environment, flags;
+    uint32_t environment;
+    uint16_t flags;
+    // A placed entry without rewards may be a run: this many rows follow its first, each from the
+    // next environment. Only the last can end an episode.
+    uint16_t more;
 };
 
 // FRAME_NEW, or one more than a position among the frames of the environment's row before, followed

@@ -1,17 +1,28 @@
 """Helpers that the replay tests share."""
 
+import multiprocessing
 import textwrap
 
 import numpy as np
 
 from support import python
 
+FORK = multiprocessing.get_context("fork")
 OPEN = 'store = tensord.connect(sys.argv[1])\nbuffer = store["replay"]\n'
 
 
 def opened(store, code, *arguments):
     """A process that runs `code` with the buffer."""
     return python(OPEN + textwrap.dedent(code), store.socket, *arguments)
+
+
+def forked(stack, function, *arguments):
+    """A child that runs the function, and is killed when the stack closes."""
+    child = FORK.Process(target=function, args=arguments)
+    child.start()
+    stack.callback(child.join)
+    stack.callback(child.kill)
+    return child
 
 
 def numbered(store, count, capacity=None, **options):

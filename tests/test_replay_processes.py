@@ -13,10 +13,8 @@ import numpy as np
 import pytest
 
 import tensord
-from replay_support import assert_in_proportion, numbered, opened
+from replay_support import FORK, assert_in_proportion, forked, numbered, opened
 from support import MIB, PATIENCE, used_becomes, wait_until
-
-FORK = multiprocessing.get_context("fork")
 
 
 def start(stack, store, code, count):
@@ -34,14 +32,6 @@ def start(stack, store, code, count):
 
 def numbers_from(process):
     return np.array(process.stdout.readline().split(), int)
-
-
-def forked(stack, function, *arguments):
-    child = FORK.Process(target=function, args=arguments)
-    child.start()
-    stack.callback(child.join)
-    stack.callback(child.kill)
-    return child
 
 
 def test_four_writers_and_four_learners_share_one_set_of_priorities(store):

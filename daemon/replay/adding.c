@@ -1,7 +1,8 @@
-// What a writer asks for: its ring, leave to go on, and cells on a GPU.
+// What a writer asks for: its ring, leave to go on, and cells to fill.
 #include <inttypes.h>
 
 #include "daemon/replay/extras.h"
+#include "daemon/replay/lending.h"
 #include "daemon/replay/writers.h"
 #include "daemon/tasks.h"
 
@@ -44,13 +45,12 @@ tensord_status serve_writer(struct request *request) {
         .environment_count = (int64_t)count,
         .episodes = calloc(count, sizeof(struct episode)),
         .frames = calloc(count * (size_t)packing->frame_count + 1, sizeof(cell_id)),
-        .reserved =
-            replay->on_gpu ? calloc((size_t)packing->group_count, sizeof(struct reserved)) : NULL};
+        .reserved = calloc((size_t)packing->group_count, sizeof(struct reserved))};
     *writer->ring =
         (struct step_ring){.wants_nudge = 1, .is_limited = replay->limits.samples_per_insert > 0};
     link_append(&replay->writers, &writer->link);
     record_ref(replay->waiting.owner);
-    bool is_whole = writer->episodes && writer->frames && (writer->reserved || !replay->on_gpu);
+    bool is_whole = writer->episodes && writer->frames && writer->reserved;
     tensord_status status = table_claim_frames(replay->table, writer->environment_count);
     if (!is_whole) status = FAIL_NOMEM();
     if (!status) reply_hold(request, HOLD_LEASE, writer);
@@ -125,38 +125,33 @@ tensord_status serve_admit(struct request *request) {
     return waiter_serve(request, &admission.writer->replay->waiting, &admission.waiter);
 }
 
-// Cells that an earlier write has left unused come first.
-static tensord_status reserve_cells(struct row_writer *writer, int group, int64_t count) {
+// Cells that an earlier write has left unused come first. On the host it may get fewer.
+static tensord_status reserve_cells(struct row_writer *writer, int group, int64_t *count) {
     struct table *table = writer->replay->table;
     struct reserved *reserved = &writer->reserved[group];
     int64_t kept = reserved->end - reserved->first;
-    if (kept >= count) return TENSORD_OK;
+    if (kept >= *count) return TENSORD_OK;
     if (kept)
         memmove(reserved->cells, reserved->cells + reserved->first, (size_t)kept * sizeof(cell_id));
     *reserved = (struct reserved){reserved->cells, 0, kept};
-    TRY(array_resize(&reserved->cells, count, sizeof(cell_id)));
-    TRY(table_make_room(table, group, count - kept));
-    while (reserved->end < count)
+    TRY(array_resize(&reserved->cells, *count, sizeof(cell_id)));
+    if (!writer->replay->on_gpu) {
+        *count = reserved->end += lend_cells(table, *count - kept, reserved->cells + kept);
+        return TENSORD_OK;
+    }
+    TRY(table_make_room(table, group, *count - kept));
+    while (reserved->end < *count)
         reserved->cells[reserved->end++] =
             group ? cells_take(&table->groups[group]) : table_take_row(table);
     return TENSORD_OK;
 }
 
-tensord_status serve_cells(struct request *request) {
-    struct row_writer *writer = NULL;
-    int64_t counts[MAX_FRAMES + 1];
-    TRY(read_writer(request, &writer));
-    struct table *table = writer->replay->table;
-    int groups = read_ints(&request->arguments, MAX_FRAMES + 1, counts);
-    request->arguments.failed |= !writer->reserved || groups != table->packing.group_count;
-    TRY(arguments_end(request));
+static tensord_status reply_cells(struct request *request, const struct row_writer *writer,
+                                  const int64_t *counts) {
+    const struct table *table = writer->replay->table;
+    int groups = table->packing.group_count;
     int64_t total = groups;
-    for (int group = 0; group < groups; total += counts[group++]) {
-        if (counts[group] < 0 || counts[group] > writer->geometry.capacity * MAX_FRAMES)
-            return FAIL(TENSORD_E_VALUE, "%" PRId64 " cells are more than a ring has",
-                        counts[group]);
-        TRY(reserve_cells(writer, group, counts[group]));
-    }
+    for (int group = 0; group < groups; group++) total += counts[group];
     AUTO_PLAN struct plan plan = task_plan(request->server, INT64_MAX);
     AUTO_NODE struct node *extras = NULL;
     struct node *leaf = NULL;
@@ -169,9 +164,33 @@ tensord_status serve_cells(struct request *request) {
     for (int group = 0; group < groups; group++) {
         const struct reserved *reserved = &writer->reserved[group];
         *next++ = table_address(table, group, 0);
-        for (int64_t at = 0; at < counts[group]; at++)
-            *next++ = table_address(table, group, reserved->cells[reserved->first + at]);
+        if (counts[group])
+            table_addresses(table, group, counts[group], reserved->cells + reserved->first, next);
+        next += counts[group];
     }
     write_tree(&request->writer, extras, &request->blocks);
+    return TENSORD_OK;
+}
+
+tensord_status serve_cells(struct request *request) {
+    struct row_writer *writer = NULL;
+    int64_t counts[MAX_FRAMES + 1];
+    TRY(read_writer(request, &writer));
+    struct table *table = writer->replay->table;
+    bool on_gpu = writer->replay->on_gpu;
+    int groups = read_ints(&request->arguments, MAX_FRAMES + 1, counts);
+    request->arguments.failed |= groups != table->packing.group_count;
+    TRY(arguments_end(request));
+    int64_t most = on_gpu ? writer->geometry.capacity * MAX_FRAMES : MAX_LENT_AT_ONCE;
+    for (int group = 0; group < groups; group++)
+        if (counts[group] < 0 || counts[group] > most)
+            return FAIL(TENSORD_E_VALUE, "a writer asks for 0 to %" PRId64 " cells, not %" PRId64,
+                        most, counts[group]);
+    table_reap_pins(table);
+    // Entries that still wait in the ring may have filled the cells that would come first.
+    if (writer->read != writer->written) memset(counts, 0, (size_t)groups * sizeof *counts);
+    for (int group = 0; group < groups; group++) TRY(reserve_cells(writer, group, &counts[group]));
+    if (on_gpu || counts[0]) return reply_cells(request, writer, counts);
+    write_nil(&request->writer);
     return TENSORD_OK;
 }

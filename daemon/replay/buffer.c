@@ -57,6 +57,7 @@ tensord_status read_replay(struct request *request, struct replay **replay) {
     struct record *record = NULL;
     TRY(read_service(request, &replay_kind, &record));
     *replay = (struct replay *)record->service;
+    if ((*replay)->table) table_reap_pins((*replay)->table);
     writers_drain(*replay);
     return TENSORD_OK;
 }

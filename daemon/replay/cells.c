@@ -39,6 +39,14 @@ void cells_list_free(struct cells *cells) {
         if (!cells->refs[cell]) cells->freed[cells->freed_count++] = cell;
 }
 
+void cells_take_many(struct cells *cells, int64_t count, cell_id *taken) {
+    int64_t reused = count < cells->freed_count ? count : cells->freed_count;
+    cells->freed_count -= (cell_id)reused;
+    memcpy(taken, cells->freed + cells->freed_count, (size_t)reused * sizeof *taken);
+    for (int64_t at = reused; at < count; at++) taken[at] = cells->fresh++;
+    for (int64_t at = 0; at < count; at++) cells->refs[taken[at]] = 1;
+}
+
 tensord_status cells_grow(struct cells *cells, struct storage *given, struct pool *pool,
                           struct runner *runner) {
     int64_t count = cells_grown(cells);

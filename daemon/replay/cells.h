@@ -46,6 +46,10 @@ static inline cell_id cells_take(struct cells *cells) {
     return cell;
 }
 
+// That many must be spare. They come in the order in which they were freed, which tends to be that
+// of their addresses.
+void cells_take_many(struct cells *cells, int64_t count, cell_id *taken);
+
 // Returns whether that has freed it.
 static inline bool cells_unref(struct cells *cells, cell_id cell) {
     if (!cell || --cells->refs[cell]) return false;

@@ -9,7 +9,7 @@
 
 enum { SMALL_CELL = 512 };
 // What is prefetched stays in the nearer caches for only so many rows.
-enum { RECORDED_AT_ONCE = 256, MOST_PREFETCHED_CELLS = 4096 };
+enum { RECORDED_AT_ONCE = 256, MOST_PREFETCHED_CELLS = 4096, PREFETCHED_PLACES = 64 };
 
 static bool draws_distinct(const struct table *table) {
     return table->settings.sampler >= TENSORD_SAMPLE_WITHOUT_REPLACEMENT;
@@ -80,27 +80,33 @@ static void prefetch_cell(const struct table *table, cell_id row) {
     __builtin_prefetch(data + cells->width - 1);
 }
 
+static void prefetch_row(const struct drawing *drawing, cell_id row) {
+    __builtin_prefetch(&drawing->table->rows[row]);
+    if (drawing->pin) __builtin_prefetch(&drawing->table->groups[0].refs[row]);
+    if (drawing->count <= MOST_PREFETCHED_CELLS) prefetch_cell(drawing->table, row);
+}
+
 // Step by step across the windows, so that the cache misses of following their links overlap.
-static void record_some(struct drawing *drawing, int64_t first, int64_t count, int64_t *rows) {
-    for (int64_t at = 0; at < count; at++) {
-        __builtin_prefetch(&drawing->table->rows[rows[at]]);
-        if (drawing->pin) __builtin_prefetch(&drawing->table->groups[0].refs[rows[at]]);
-        if (drawing->count <= MOST_PREFETCHED_CELLS)
-            prefetch_cell(drawing->table, (cell_id)rows[at]);
-    }
+// Meanwhile it prefetches the `coming` rows that follow them.
+static void record_some(struct drawing *drawing, int64_t first, int64_t count, int64_t coming,
+                        int64_t *rows) {
     for (int64_t at = 0; at < count && drawing->rarities; at++)
         drawing->rarities[first + at] = lottery_rarity(drawing->lottery, (cell_id)rows[at]);
     for (int64_t step = 0; step < drawing->length; step++)
         for (int64_t at = 0; at < count; at++) {
             record_row(drawing, (first + at) * drawing->length + step, (cell_id)rows[at]);
             if (step + 1 < drawing->length) rows[at] = drawing->table->rows[rows[at]].next;
+            else if (at < coming) prefetch_row(drawing, (cell_id)rows[count + at]);
         }
 }
 
 void draw_record(struct drawing *drawing, int64_t first, int64_t count, int64_t *rows) {
-    for (int64_t at = 0; at < count; at += RECORDED_AT_ONCE)
-        record_some(drawing, first + at,
-                    count - at < RECORDED_AT_ONCE ? count - at : RECORDED_AT_ONCE, rows + at);
+    for (int64_t at = 0; at < count && at < RECORDED_AT_ONCE; at++)
+        prefetch_row(drawing, (cell_id)rows[at]);
+    for (int64_t at = 0, some = 0; at < count; at += some) {
+        some = count - at < RECORDED_AT_ONCE ? count - at : RECORDED_AT_ONCE;
+        record_some(drawing, first + at, some, count - at - some, rows + at);
+    }
 }
 
 static int64_t random_place(struct drawing *drawing, int64_t bound) {
@@ -133,12 +139,14 @@ static void choose(struct drawing *drawing, int64_t count, int64_t *rows) {
     } else if (table->settings.sampler == TENSORD_SAMPLE_OLDEST) {
         for (int64_t at = 0; at < count; at++)
             rows[at] = at ? table->rows[rows[at - 1]].newer : table->oldest;
-    } else { // in two loops, so that many cache misses are under way at once
-        for (int64_t at = 0; at < count; at++) {
+    } else { // each is looked up a while after it was drawn, so that the cache misses overlap
+        for (int64_t at = 0; at < count + PREFETCHED_PLACES; at++) {
+            int64_t due = at - PREFETCHED_PLACES;
+            if (due >= 0) rows[due] = table->live[rows[due]];
+            if (at >= count) continue;
             rows[at] = random_place(drawing, table->length);
             __builtin_prefetch(&table->live[rows[at]]);
         }
-        for (int64_t at = 0; at < count; at++) rows[at] = table->live[rows[at]];
     }
 }
 

@@ -7,6 +7,7 @@
 
 // What growing leaves free, or else a buffer that filled the store could not be sampled.
 enum { HEADROOM_SHARE = 8, MOST_HEADROOM = 256 << 20 };
+enum { PREFETCHED_CELLS = 32 };
 
 // The private memory for each cell of a group.
 static int64_t cell_bookkeeping(const struct table *table, int64_t group) {
@@ -53,7 +54,7 @@ static tensord_status add_block(struct table *table, int64_t group, struct stora
     return TENSORD_OK;
 }
 
-static tensord_status grow(struct table *table, int64_t group) {
+tensord_status table_grow(struct table *table, int64_t group) {
     TRY(table_charge(table, table->groups[group].more_count * cell_bookkeeping(table, group)));
     tensord_status status = add_block(table, group, NULL, &transient_threads);
     table_charge(table, 0);
@@ -128,7 +129,23 @@ int64_t table_bytes(const struct table *table) {
     return bytes;
 }
 
-static bool may_grow(const struct table *table, const struct cells *cells) {
+// A block at a time, for as long as the cells stay in it.
+void table_addresses(const struct table *table, int64_t group, int64_t count, const cell_id *cells,
+                     int64_t *addresses) {
+    const struct cells *own = &table->groups[group];
+    int64_t units = own->width / CELL_UNIT;
+    for (int64_t at = 0; at < count;) {
+        bool is_first = cells[at] < own->first_count;
+        cell_id size = is_first ? own->first_count : own->more_count;
+        cell_id start = is_first ? 0 : cells[at] - (cells[at] - own->first_count) % size;
+        int64_t base = table_address(table, group, start);
+        for (; at < count && cells[at] - start < size; at++)
+            addresses[at] = base + (cells[at] - start) * units;
+    }
+}
+
+bool table_may_grow(const struct table *table, int64_t group) {
+    const struct cells *cells = &table->groups[group];
     struct pool_usage usage = pool_usage(table->pool);
     int64_t share = usage.limit / HEADROOM_SHARE;
     int64_t headroom = share < MOST_HEADROOM ? share : MOST_HEADROOM;
@@ -143,8 +160,8 @@ tensord_status table_make_room(struct table *table, int64_t group, int64_t count
     struct cells *cells = &table->groups[group];
     if (cells_spare(cells) >= count) return TENSORD_OK;
     table_reap_pins(table);
-    while (cells_spare(cells) < count && may_grow(table, cells))
-        if (grow(table, group)) break;
+    while (cells_spare(cells) < count && table_may_grow(table, group))
+        if (table_grow(table, group)) break;
     for (; cells_spare(cells) < count && table->length; table->evicted_early++) {
         // Removing it would free nothing. On the host, the row can wait in its ring meanwhile.
         if (table->saves || (!table->memory.device && table->groups[0].refs[next_to_go(table)] > 1))
@@ -169,7 +186,7 @@ tensord_status table_claim_frames(struct table *table, int64_t environments) {
                         "the store has no room for the latest frames of %" PRId64
                         " more environments",
                         environments);
-        while (cells->count <= cells->claimed + packing->frame_count) TRY(grow(table, group));
+        while (cells->count <= cells->claimed + packing->frame_count) TRY(table_grow(table, group));
     }
     return TENSORD_OK;
 }
@@ -215,14 +232,8 @@ static void unlink_row(struct table *table, cell_id cell) {
     *(row->newer ? &table->rows[row->newer].older : &table->newest) = row->older;
     if (row->previous) table->rows[row->previous].next = 0;
     if (row->next) table->rows[row->next].previous = 0;
-    cell_id *link = &table->buckets[row->id & table->bucket_mask];
-    while (*link != cell) link = &table->rows[*link].same_bucket;
-    *link = row->same_bucket;
+    bucket_remove(table->rows, &table->buckets[row->id & table->bucket_mask], cell);
     row->id = -1;
-}
-
-static cell_id latest_row(const struct table *table, struct episode episode) {
-    return episode.last && table->rows[episode.last].id == episode.last_id ? episode.last : 0;
 }
 
 void table_insert(struct table *table, cell_id cell, cell_id previous, double priority) {
@@ -234,7 +245,7 @@ void table_insert(struct table *table, cell_id cell, cell_id previous, double pr
 }
 
 void table_continue(struct table *table, cell_id cell, struct episode *episode, double priority) {
-    table_insert(table, cell, latest_row(table, *episode), priority);
+    table_insert(table, cell, episode_latest(*episode, table->rows), priority);
     *episode = (struct episode){cell, table->rows[cell].id};
 }
 
@@ -260,7 +271,7 @@ cell_id table_continue_plain(struct table *table, struct episode *episode, doubl
     table->live[table->length - 1] = cell;
     table->rows[cell] =
         (struct row){-1, priority < 0 ? 1 : priority, 1, .place = (uint32_t)(table->length - 1)};
-    link_row(table, cell, latest_row(table, *episode));
+    link_row(table, cell, episode_latest(*episode, table->rows));
     *episode = (struct episode){cell, table->next_id - 1};
     return cell;
 }
@@ -305,9 +316,14 @@ void table_unpin(struct table *table, struct pin *pin, struct storage *token) {
         link_append(&table->pins, &pin->link);
         return;
     }
-    for (int64_t at = 0; at < pin->count; at++)
+    for (int64_t at = 0; at < pin->count; at++) {
+        struct pinned coming =
+            pin->cells[at + PREFETCHED_CELLS < pin->count ? at + PREFETCHED_CELLS : at];
+        __builtin_prefetch(&table->groups[coming.group].refs[coming.cell], 1);
         table_unref(table, pin->cells[at].group, pin->cells[at].cell);
+    }
     table->saves -= pin->is_save;
+    if (pin->is_loan) table->lent -= pin->count;
     free(pin);
 }
 

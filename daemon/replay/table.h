@@ -28,6 +28,16 @@ struct episode {
     int64_t last_id;
 };
 
+// The row that its next one follows, or 0.
+static inline cell_id episode_latest(struct episode episode, const struct row *rows) {
+    return episode.last && rows[episode.last].id == episode.last_id ? episode.last : 0;
+}
+
+static inline void bucket_remove(struct row *rows, cell_id *bucket, cell_id cell) {
+    while (*bucket != cell) bucket = &rows[*bucket].same_bucket;
+    *bucket = rows[cell].same_bucket;
+}
+
 // Draws among the rows at which a window of one length starts.
 struct lottery {
     int64_t length; // 0 if it is not in use
@@ -42,6 +52,7 @@ struct pin {
     struct link link;
     struct storage *token; // it lasts until nobody else has this block
     bool is_save;          // it counts among the table's saves
+    bool is_loan;          // its cells count among those that are lent
     int64_t count;
     struct pinned {
         uint32_t group;
@@ -73,6 +84,7 @@ struct table {
     int64_t evicted_early;
     bool is_squeezed; // rows have gone early since it last grew or was emptied
     int saves;        // under way; each has pinned every row
+    int64_t lent;     // cells on the host that writers may be filling
 
     struct pyramid priorities; // for the largest, if they matter
     cell_id *heap;             // for the lowest, if that is the one to go
@@ -103,6 +115,12 @@ static inline int64_t table_address(const struct table *table, int64_t group, ce
                      CELL_UNIT);
 }
 
+void table_addresses(const struct table *table, int64_t group, int64_t count, const cell_id *cells,
+                     int64_t *addresses);
+
+// Whether the store can give a group another block of cells, and still has room for samples.
+bool table_may_grow(const struct table *table, int64_t group);
+tensord_status table_grow(struct table *table, int64_t group);
 // Makes that many cells of a group spare: by growing, and in a nearly full store by removing rows.
 tensord_status table_make_room(struct table *table, int64_t group, int64_t count);
 // Counts the frames that this many more environments keep, even if it fails, or with a negative

@@ -1,6 +1,7 @@
 // Takes rows in from the writers' rings.
 #include "daemon/replay/writers.h"
 
+#include "daemon/replay/lending.h"
 #include "shm/host.h"
 #include "shm/isa.h"
 
@@ -12,7 +13,7 @@ static char *first_entry(const struct row_writer *writer) {
     return writer->ring->entries + writer->slot * writer->geometry.entry_bytes;
 }
 
-// A client that has died may still be writing to cells on a GPU, but only while it has its ring.
+// A client whose lease has ended may still be writing to them, but only while it has its ring.
 static void give_back_reserved(struct row_writer *writer) {
     struct table *table = writer->replay->table;
     int64_t count = 0;
@@ -25,7 +26,8 @@ static void give_back_reserved(struct row_writer *writer) {
             pin->cells[pin->count++] = (struct pinned){(uint32_t)group, reserved->cells[at]};
         free(reserved->cells);
     }
-    table_unpin(table, pin, writer->block);
+    if (pin) pin->is_loan = !writer->replay->on_gpu;
+    table_unpin(table, pin, writer->block->refs > 1 ? writer->block : NULL);
 }
 
 void writer_free(struct row_writer *writer) {
@@ -74,7 +76,8 @@ static void fill_cell(const struct cells *cells, cell_id cell, const char *bytes
 // On the host, fills it from the entry's bytes.
 static cell_id new_cell(struct row_writer *writer, uint32_t group, const char *bytes) {
     struct table *table = writer->replay->table;
-    if (writer->reserved) return writer->reserved[group].cells[writer->reserved[group].first++];
+    if (writer->replay->on_gpu)
+        return writer->reserved[group].cells[writer->reserved[group].first++];
     struct cells *cells = &table->groups[group];
     cell_id cell = group ? cells_take(cells) : table_take_row(table);
     fill_cell(cells, cell, bytes);
@@ -104,14 +107,15 @@ static void take_frames(struct row_writer *writer, const frame_code *codes, cell
     }
 }
 
-static void note_row(struct replay *replay, struct table *table, cell_id row,
-                     const struct entry *entry, const char *bytes) {
-    int64_t count = table->packing.reward_count;
-    if (count)
-        memcpy(table->rewards + row * count, bytes + sizeof *entry, (size_t)count * sizeof(double));
+// `row` is the last of the entry's `count`.
+static void note_rows(struct replay *replay, struct table *table, int64_t count, cell_id row,
+                      const struct entry *entry, const char *bytes) {
+    int64_t width = table->packing.reward_count;
+    if (width)
+        memcpy(table->rewards + row * width, bytes + sizeof *entry, (size_t)width * sizeof(double));
     table->rows[row].is_terminal = entry->flags & ENTRY_TERMINAL;
-    replay->server->meters.rows_added++;
-    replay->credit += replay->limits.samples_per_insert;
+    replay->server->meters.rows_added += (uint64_t)count;
+    replay->credit += (double)count * replay->limits.samples_per_insert;
 }
 
 // Gives TENSORD_E_FULL, having added nothing, if no cell can be had just now.
@@ -120,32 +124,57 @@ static tensord_status take_row(struct row_writer *writer, const struct entry *en
     const struct packing *packing = &table->packing;
     const char *bytes = first_entry(writer);
     cell_id *before = writer->frames + (int64_t)entry->environment * packing->frame_count;
+    bool on_gpu = writer->replay->on_gpu;
     frame_code codes[MAX_FRAMES];
     int counts[MAX_FRAMES + 1];
     memcpy(codes, bytes + writer->geometry.codes, (size_t)packing->frame_count * sizeof *codes);
     if (!count_cells(table, codes, before, counts)) return TENSORD_E_PROTOCOL;
-    for (int group = 0; writer->reserved && group < packing->group_count; group++)
+    for (int group = 0; on_gpu && group < packing->group_count; group++)
         if (counts[group] > writer->reserved[group].end - writer->reserved[group].first)
             return TENSORD_E_PROTOCOL;
     if (table->length == table->settings.capacity) table_evict(table);
-    for (int group = 0; !writer->reserved && group < packing->group_count; group++)
+    for (int group = 0; !on_gpu && group < packing->group_count; group++)
         if (table_make_room(table, group, counts[group])) return TENSORD_E_FULL;
 
     cell_id row = new_cell(writer, 0, bytes + writer->geometry.row);
     take_frames(writer, codes, before, table_frames(table, row));
     table_continue(table, row, &writer->episodes[entry->environment], entry->priority);
-    note_row(writer->replay, table, row, entry, bytes);
+    note_rows(writer->replay, table, 1, row, entry, bytes);
+    return TENSORD_OK;
+}
+
+// Leaves the entry with the environment of its last row.
+static tensord_status take_placed(struct row_writer *writer, struct entry *entry) {
+    struct table *table = writer->replay->table;
+    struct reserved *lent = &writer->reserved[0];
+    int64_t count = 1 + entry->more;
+    if (writer->replay->on_gpu || count > lent->end - lent->first ||
+        (entry->more && table->packing.reward_count))
+        return TENSORD_E_PROTOCOL;
+    const cell_id *cells = lent->cells + lent->first;
+    lent->first += count;
+    if (entry->flags & ENTRY_ROW) {
+        lent_insert(table, (struct run){count, cells, entry->priority, writer->episodes,
+                                        writer->environment_count, entry->environment});
+        note_rows(writer->replay, table, count, cells[count - 1], entry, first_entry(writer));
+    } else {
+        lent_drop(table, count, cells);
+    }
+    entry->environment = (entry->environment + entry->more) % (uint32_t)writer->environment_count;
     return TENSORD_OK;
 }
 
 // The client can write to the ring, so whatever steers the daemon is copied out and then checked.
 static bool read_entry(const struct row_writer *writer, struct entry *entry) {
-    const char *coming = first_entry(writer) + PREFETCH_AHEAD;
-    for (int64_t at = 0; at < writer->geometry.entry_bytes && at < PREFETCH_AHEAD; at += CACHE_LINE)
-        __builtin_prefetch(coming + at);
     memcpy(entry, first_entry(writer), sizeof *entry);
     return entry->environment < writer->environment_count &&
            (entry->priority == -1 || !priority_check(entry->priority));
+}
+
+static void prefetch_entries(const struct row_writer *writer) {
+    const char *coming = first_entry(writer) + PREFETCH_AHEAD;
+    for (int64_t at = 0; at < writer->geometry.entry_bytes && at < PREFETCH_AHEAD; at += CACHE_LINE)
+        __builtin_prefetch(coming + at);
 }
 
 static void pass_entry(struct row_writer *writer, const struct entry *entry) {
@@ -160,9 +189,14 @@ static void pass_entry(struct row_writer *writer, const struct entry *entry) {
 static tensord_status take_entry(struct row_writer *writer) {
     struct entry entry;
     if (!read_entry(writer, &entry)) return TENSORD_E_PROTOCOL;
-    if (entry.flags & ENTRY_ROW) TRY(take_row(writer, &entry));
+    if (entry.flags & ENTRY_PLACED) {
+        TRY(take_placed(writer, &entry));
+    } else if (entry.flags & ENTRY_ROW) {
+        prefetch_entries(writer);
+        TRY(take_row(writer, &entry));
+    }
     struct reserved *rows = writer->reserved;
-    if (entry.flags & ENTRY_SKIPS && rows && rows->first < rows->end)
+    if (entry.flags & ENTRY_SKIPS && writer->replay->on_gpu && rows->first < rows->end)
         table_unref(writer->replay->table, 0, rows->cells[rows->first++]);
     pass_entry(writer, &entry);
     return TENSORD_OK;
@@ -174,12 +208,13 @@ __attribute__((flatten, noinline)) static void take_plain_rows(struct row_writer
                                                                uint64_t end, int64_t until) {
     struct entry entry;
     while (writer->read != end && read_entry(writer, &entry) && entry.time <= until &&
-           entry.flags & ENTRY_ROW) {
+           (entry.flags & (ENTRY_ROW | ENTRY_PLACED)) == ENTRY_ROW) {
+        prefetch_entries(writer);
         cell_id row =
             table_continue_plain(table, &writer->episodes[entry.environment], entry.priority);
         if (!row) return;
         fill_cell(&table->groups[0], row, first_entry(writer) + writer->geometry.row);
-        note_row(writer->replay, table, row, &entry, first_entry(writer));
+        note_rows(writer->replay, table, 1, row, &entry, first_entry(writer));
         pass_entry(writer, &entry);
     }
 }
@@ -196,7 +231,7 @@ static tensord_status take_run(struct row_writer *writer, int64_t until) {
     struct table *table = writer->replay->table;
     uint64_t most = (uint64_t)(writer->geometry.capacity < 4 ? 1 : writer->geometry.capacity / 4);
     uint64_t end = writer->written - writer->read < most ? writer->written : writer->read + most;
-    bool is_plain = !writer->reserved && table_is_plain(table);
+    bool is_plain = !writer->replay->on_gpu && table_is_plain(table);
     do {
         TRY(take_entry(writer));
         if (is_plain) take_plain_rows(writer, table, end, until);

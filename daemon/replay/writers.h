@@ -6,7 +6,7 @@
 
 #include "daemon/replay/buffer.h"
 
-// On a GPU: the cells of one group that the client writes to, in the order of their use.
+// The cells of one group that the client writes to, in the order of their use.
 struct reserved {
     cell_id *cells;
     int64_t first, end;
@@ -26,8 +26,8 @@ struct row_writer {
     bool is_closed, is_broken;
     int64_t environment_count;
     struct episode *episodes;
-    cell_id *frames; // of each environment's latest row, with a reference each
-    struct reserved *reserved;
+    cell_id *frames;           // of each environment's latest row, with a reference each
+    struct reserved *reserved; // by group
 };
 
 void writer_free(struct row_writer *writer);

@@ -232,13 +232,66 @@ static void threads_share_a_writer_under_a_limit(void **state) {
     tensord_replay_close(replay);
 }
 
+enum { WIDE_ROWS = 24, WIDE_WORDS = 1 << 13, WIDE_ROUNDS = 6 };
+
+// Each row has its number in every word.
+static void *extend_by_wide_rows(void *writer) {
+    int64_t *words = malloc(sizeof *words * WIDE_ROWS * WIDE_WORDS);
+    for (int64_t at = 0; at < (int64_t)WIDE_ROWS * WIDE_WORDS; at++) words[at] = at / WIDE_WORDS;
+    tensord_value *rows = NULL;
+    tensord_array array = {words, TENSORD_INT64, 2, (int64_t[]){WIDE_ROWS, WIDE_WORDS}};
+    tensord_status status = tensord_new(1, array.shape, &rows);
+    if (!status) status = tensord_set_array(rows, OBS, &array);
+    for (int round = 0; round < WIDE_ROUNDS && !status; round++)
+        status = tensord_writer_extend(writer, rows, NULL, NULL);
+    tensord_free(rows);
+    free(words);
+    return status ? NULL : writer;
+}
+
+static void threads_share_a_writer_that_fills_cells_itself(void **state) {
+    (void)state;
+    tensord_replay_options options = TENSORD_REPLAY_OPTIONS;
+    options.settings.capacity = (int64_t)8 * WIDE_ROWS;
+    tensord_value *value = NULL;
+    tensord_replay *replay = NULL;
+    assert_ok(tensord_replay_new(store, NULL, &options, &value));
+    assert_ok(tensord_replay_open(value, &replay));
+    tensord_writer *writer = writer_of(replay, 0);
+    pthread_t threads[THREADS];
+    for (int at = 0; at < THREADS; at++)
+        assert_int_equal(pthread_create(&threads[at], NULL, extend_by_wide_rows, writer), 0);
+    for (int at = 0; at < THREADS; at++) {
+        void *result = NULL;
+        pthread_join(threads[at], &result);
+        assert_non_null(result);
+    }
+    assert_non_null(writer->stock.extras);
+    assert_int_equal(stats_of(replay).added, THREADS * WIDE_ROUNDS * WIDE_ROWS);
+    tensord_value *rows = NULL;
+    tensord_array array;
+    assert_ok(tensord_replay_rows(replay, 0, options.settings.capacity, &rows));
+    assert_ok(tensord_leaf(rows, OBS, &array));
+    const int64_t *words = array.data;
+    int64_t wrong = 0;
+    for (int64_t at = 0; at < options.settings.capacity * WIDE_WORDS; at++)
+        wrong += words[at] != at / WIDE_WORDS % WIDE_ROWS;
+    assert_int_equal(wrong, 0);
+    tensord_array_release(&array);
+    tensord_free(rows);
+    tensord_free(value);
+    tensord_writer_close(writer);
+    tensord_replay_close(replay);
+}
+
 // Mostly small numbers, so that many entries get past the first checks.
 static void scribble(tensord_writer *writer) {
     const struct ring_geometry *geometry = &writer->packer.geometry;
     for (int at = 0; at < CAPACITY; at++) {
         struct entry *entry = writer_entry(writer, at);
         *entry = (struct entry){random_below(INT64_MAX), random_below(20) ? -1 : NAN,
-                                random_below(20) ? 0 : UINT32_MAX, (uint32_t)random_below(16)};
+                                random_below(20) ? 0 : UINT32_MAX, (uint16_t)random_below(32),
+                                (uint16_t)random_below(3)};
         frame_code *codes = (frame_code *)((char *)entry + geometry->codes);
         for (int frame = 0; frame < 2; frame++)
             codes[frame] = (frame_code)random_below(random_below(9) ? 3 : 1 << 16);
@@ -334,6 +387,7 @@ int main(void) {
         WITH_STORE(a_vector_writer_takes_strides_masks_and_priorities),
         WITH_STORE(what_is_refused_sets_and_adds_nothing),
         WITH_STORE(threads_share_a_writer_under_a_limit),
+        WITH_STORE(threads_share_a_writer_that_fills_cells_itself),
         WITH_STORE(a_ring_that_is_scribbled_on_harms_no_other),
         WITH_STORE(a_sample_outlasts_emptying_and_its_clone_can_be_made_one),
         TEST(writers_and_streams_outlive_their_buffer_and_store),

@@ -109,6 +109,17 @@ static void growing(void) {
     STEP(tensord_writer_add(writer, steps, NULL, NULL));
 }
 
+// The writer asks for cells to fill, and the buffer grows to lend them. Its ring does without.
+static void adding_large_rows(void) {
+    tensord_replay_options options = options_for(TENSORD_SAMPLE_PRIORITIZED);
+    options.settings.capacity = LARGE_ROWS;
+    options.rule_count = 0;
+    options.like = GIVEN(tensord_take, large_rows(), &TENSORD_AT(0), 1);
+    tensord_replay *replay = replay_of(GIVEN(tensord_replay_new, store, "replay", &options));
+    tensord_writer *writer = writer_of(replay, 0);
+    for (int at = 0; at < 2; at++) STEP(tensord_writer_add(writer, options.like, NULL, NULL));
+}
+
 static tensord_value *sample(tensord_replay *replay, enum promise promise,
                              tensord_sample_options options) {
     return own_value(RESULT(tensord_value, promise, tensord_replay_sample, replay, &options));
@@ -197,6 +208,7 @@ const struct scenario replay_scenarios[] = {
     SCENARIO(making_a_buffer),
     SCENARIO(adding, FAILS_SOCKETS),
     SCENARIO(growing),
+    SCENARIO(adding_large_rows),
     SCENARIO(sampling_windows),
     SCENARIO(sampling_by_priority),
     SCENARIO(sampling_without_replacement),

@@ -269,7 +269,9 @@ static void act_adds(struct reader *arguments) {
     uint64_t count = read_uint(arguments) % MOST_ENTRIES;
     struct entry entry = {.priority = read_double(arguments)};
     entry.environment = (uint32_t)read_uint(arguments);
-    entry.flags = (uint32_t)read_uint(arguments);
+    uint64_t flags = read_uint(arguments);
+    entry.flags = (uint16_t)flags;
+    entry.more = (uint16_t)(flags >> 16);
     struct slice rest = read_bytes(arguments);
     if (rest.length > (size_t)geometry.entry_bytes - sizeof entry) return;
     while (count--) {

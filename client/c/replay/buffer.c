@@ -216,6 +216,10 @@ tensord_status tensord_replay_prioritize(tensord_replay *replay, const tensord_a
     return TENSORD_OK;
 }
 
+static bool lies_in(int64_t address, int64_t start, const struct node *block) {
+    return (uint64_t)address - (uint64_t)start < (uint64_t)block->shape[0] / CELL_UNIT;
+}
+
 tensord_status replay_translate(struct node *extras, int64_t count, int64_t *addresses,
                                 struct cell_memory *memory) {
     const struct node *blocks = dict_find(extras, "blocks");
@@ -224,15 +228,16 @@ tensord_status replay_translate(struct node *extras, int64_t count, int64_t *add
     for (int at = 1; at < blocks->count; at++)
         if ((uintptr_t)blocks->children[at]->data < (uintptr_t)memory->base)
             memory->base = blocks->children[at]->data;
-    for (int64_t *address = addresses; address < addresses + count; address++) {
+    // A block at a time, for as long as the addresses stay in it.
+    for (int64_t *address = addresses, *end = addresses + count; address < end;) {
         int at = 0;
-        while (at < blocks->count &&
-               (*address < starts[at] ||
-                *address - starts[at] >= blocks->children[at]->shape[0] / CELL_UNIT))
-            at++;
+        while (at < blocks->count && !lies_in(*address, starts[at], blocks->children[at])) at++;
         if (at == blocks->count) return FAIL(TENSORD_E_PROTOCOL, "an address lies in no block");
-        uintptr_t offset = (uintptr_t)blocks->children[at]->data - (uintptr_t)memory->base;
-        *address += (int64_t)(offset / CELL_UNIT) - starts[at];
+        const struct node *block = blocks->children[at];
+        int64_t start = starts[at];
+        int64_t own = (int64_t)(((uintptr_t)block->data - (uintptr_t)memory->base) / CELL_UNIT);
+        do *address += own - start;
+        while (++address < end && lies_in(*address, start, block));
     }
     return TENSORD_OK;
 }

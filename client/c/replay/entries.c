@@ -4,7 +4,7 @@
 #include "client/c/rows.h"
 #include "shm/convert.h"
 
-enum { FLAG_ROLES = ROLE_DONE | ROLE_TERMINATED | ROLE_TRUNCATED, ROLE_SHIFT = 8 };
+enum { FLAG_ROLES = ROLE_DONE | ROLE_TERMINATED | ROLE_TRUNCATED };
 
 tensord_status packer_init(struct packer *packer, const struct packing *packing, bool on_gpu,
                            int64_t environments) {
@@ -73,9 +73,39 @@ static bool any_is_set(const struct column *column, const char *values) {
     return false;
 }
 
+// Adds the field's roles to those of the rows in which it is set.
+static void note_roles(const struct column *column, unsigned roles, int64_t first, int64_t count,
+                       uint8_t *restrict set) {
+    const char *values = column->data + first * column->step;
+    if (column->dtype == TENSORD_BOOL && column->length == 1)
+        for (int64_t at = 0; at < count; at++) set[at] |= values[at] ? (uint8_t)roles : 0;
+    else
+        for (int64_t at = 0; at < count; at++)
+            set[at] |= any_is_set(column, values + at * column->step) ? (uint8_t)roles : 0;
+}
+
+void packer_flag_rows(const struct packer *packer, int64_t first, int64_t count, uint8_t *flags) {
+    const struct packing *packing = packer->packing;
+    memset(flags, 0, (size_t)count);
+    for (int at = 0; packing->has_done && at < packing->field_count; at++)
+        if (packing->fields[at].roles & FLAG_ROLES && packing->fields[at].bytes)
+            note_roles(&packer->columns[at], packing->fields[at].roles, first, count, flags);
+    uint8_t telling = packing->has_terminated ? ROLE_TERMINATED : ROLE_TRUNCATED;
+    uint8_t if_terminal = telling & ROLE_TERMINATED;
+    for (int64_t at = 0; at < count; at++) {
+        uint8_t ending = ENTRY_ENDS | ((flags[at] & telling) == if_terminal ? ENTRY_TERMINAL : 0);
+        flags[at] = ENTRY_ROW | (flags[at] & ROLE_DONE ? ending : 0);
+    }
+}
+
 // By way of the leaf's own dtype, so that a sum is that of the rewards as they are stored.
-static void note_rewards(const struct column *column, const char *values, tensord_dtype stored,
-                         double *rewards) {
+void packer_note_rewards(const struct packer *packer, int64_t row, struct entry *entry) {
+    const struct packing *packing = packer->packing;
+    if (!packing->reward_count) return;
+    const struct column *column = &packer->columns[packing->reward - packing->fields];
+    const char *values = column->data + row * column->step;
+    tensord_dtype stored = packing->reward->model->dtype;
+    double *rewards = (double *)(entry + 1);
     for (int64_t at = 0; at < column->length; at++) {
         char value[sizeof(double)];
         convert(stored, value, 0, column->dtype, values + at * dtype_size(column->dtype), 0, 1);
@@ -126,54 +156,14 @@ static void pack_frames(struct packer *packer, int64_t row, struct entry *entry)
     packer->has_latest[entry->environment] = true;
 }
 
-static void pack_field(const struct packer *packer, int position, int64_t first, int64_t count,
-                       char *entries) {
-    const struct field *field = &packer->packing->fields[position];
-    const struct column *column = &packer->columns[position];
-    const char *values = column->data + first * column->step;
-    int64_t step = packer->geometry.entry_bytes;
-    char *to = entries + packer->geometry.row + field->offset;
-    tensord_dtype dtype = field->model->dtype;
-    if (column->dtype == dtype) kernel_copy(to, step, values, column->step, count, field->bytes);
-    else if (column->length == 1)
-        convert(dtype, to, step, column->dtype, values, column->step, count);
-    else
-        for (int64_t at = 0; at < count; at++)
-            convert(dtype, to + at * step, dtype_size(dtype), column->dtype,
-                    values + at * column->step, dtype_size(column->dtype), column->length);
-}
-
-// Gathers in each entry's flags, above its own, the roles of the fields that are set.
-static void note_field(const struct packer *packer, int position, int64_t first, int64_t count,
-                       char *entries) {
-    const struct field *field = &packer->packing->fields[position];
-    const struct column *column = &packer->columns[position];
-    for (int64_t at = 0; at < count; at++) {
-        struct entry *entry = (struct entry *)(entries + at * packer->geometry.entry_bytes);
-        const char *values = column->data + (first + at) * column->step;
-        if (field->roles & ROLE_REWARD)
-            note_rewards(column, values, field->model->dtype, (double *)(entry + 1));
-        else entry->flags |= any_is_set(column, values) * field->roles << ROLE_SHIFT;
-    }
-}
-
 void packer_pack(struct packer *packer, int64_t first, int64_t count, char *entries) {
     const struct packing *packing = packer->packing;
-    for (int at = 0; at < packing->field_count; at++) {
-        const struct field *field = &packing->fields[at];
-        if (!field->bytes) continue;
-        if (!packer->on_gpu && !field->depth) pack_field(packer, at, first, count, entries);
-        if (field->roles & (FLAG_ROLES | ROLE_REWARD))
-            note_field(packer, at, first, count, entries);
-    }
-    for (int64_t at = 0; at < count; at++) {
-        struct entry *entry = (struct entry *)(entries + at * packer->geometry.entry_bytes);
-        unsigned set = entry->flags >> ROLE_SHIFT;
-        entry->flags -= set << ROLE_SHIFT;
+    int64_t step = packer->geometry.entry_bytes;
+    if (!packer->on_gpu) packer_lay_out(packer, first, count, entries + packer->geometry.row, step);
+    for (int64_t at = 0; at < count && (packing->reward_count || packing->frame_count); at++) {
+        struct entry *entry = (struct entry *)(entries + at * step);
         if (!(entry->flags & ENTRY_ROW)) continue;
-        bool is_terminal =
-            packing->has_terminated ? set & ROLE_TERMINATED : !(set & ROLE_TRUNCATED);
-        if (set & ROLE_DONE) entry->flags |= ENTRY_ENDS | (is_terminal ? ENTRY_TERMINAL : 0);
+        packer_note_rewards(packer, first + at, entry);
         if (packing->frame_count) pack_frames(packer, first + at, entry);
     }
 }

@@ -31,6 +31,18 @@ void packer_free(struct packer *packer);
 // Sets the columns, from leaves that have been checked. Copies of them go in the arena.
 tensord_status packer_read(struct packer *packer, tensord_store *store, const tensord_array *leaves,
                            struct arena *arena);
-// Fills in consecutive entries from the rows from `first` on. Their heads must have been set, with
-// ENTRY_ROW in those that are wanted.
+// For each row from `first` on: ENTRY_ROW, and the flags that say how it ends its episode.
+void packer_flag_rows(const struct packer *packer, int64_t first, int64_t count, uint8_t *flags);
+// Puts the row's rewards after the entry's head, if they are summed.
+void packer_note_rewards(const struct packer *packer, int64_t row, struct entry *entry);
+// Fills in consecutive entries from the rows from `first` on. Their heads must have been set.
 void packer_pack(struct packer *packer, int64_t first, int64_t count, char *entries);
+
+// placing.c
+
+// Lays rows out as in their cells, `step` bytes apart.
+void packer_lay_out(const struct packer *packer, int64_t first, int64_t count, char *to,
+                    int64_t step);
+// Writes rows to the cells at these addresses, on the host, past the cache.
+void packer_place(const struct packer *packer, int64_t first, int64_t count,
+                  struct cell_memory memory, const int64_t *addresses);

@@ -12,13 +12,12 @@ static bool is_new(const tensord_writer *writer, const struct entry *entry, int 
 struct upload {
     tensord_writer *writer;
     int64_t count;
-    struct node *extras;
-    struct cell_memory memory;
+    struct stock stock;
     int64_t *cells[MAX_FRAMES + 1]; // by group; before each list comes the cell that pads
     void *stream;
 };
 
-static void upload_free(struct upload *upload) { node_drop(&upload->extras); }
+static void upload_free(struct upload *upload) { stock_free(&upload->stock); }
 
 static tensord_status reserve_cells(struct upload *upload) {
     const tensord_writer *writer = upload->writer;
@@ -28,27 +27,20 @@ static tensord_status reserve_cells(struct upload *upload) {
         for (int frame = 0; frame < packing->frame_count; frame++)
             counts[frame_field(packing, frame)->group] +=
                 is_new(writer, writer_entry(writer, at), frame);
-    AUTO_CALL struct call *call = NULL;
-    TRY(call_new(writer->replay->store, OP_CELLS, 2, &call));
-    write_uint(&call->writer, writer->lease->id);
-    write_ints(&call->writer, (size_t)packing->group_count, counts);
-    TRY(call_run(&call));
-    TRY(read_extras(&call->value, &call->blocks, &upload->extras));
     int64_t total = packing->group_count;
     for (int group = 0; group < packing->group_count; group++) total += counts[group];
-    TRY(extras_expect(upload->extras, "addresses", total));
-    const struct node *addresses = dict_find(upload->extras, "addresses");
-    int64_t *next = (int64_t *)addresses->data;
+    TRY(stock_ask(writer, counts, &upload->stock));
+    if (upload->stock.count != total) return FAIL(TENSORD_E_PROTOCOL, "a reply lacks addresses");
+    int64_t *next = upload->stock.addresses;
     for (int group = 0; group < packing->group_count; next += 1 + counts[group++])
         upload->cells[group] = next + 1;
-    return replay_translate(upload->extras, addresses->shape[0], (int64_t *)addresses->data,
-                            &upload->memory);
+    return TENSORD_OK;
 }
 
 static tensord_status send_bytes(const struct upload *upload, int64_t address, const char *bytes,
                                  int64_t length) {
-    return gpu_copy(upload->memory.device, upload->stream, true,
-                    upload->memory.base + address * CELL_UNIT, bytes, length);
+    return gpu_copy(upload->stock.memory.device, upload->stream, true,
+                    upload->stock.memory.base + address * CELL_UNIT, bytes, length);
 }
 
 // The daemon cannot write there, so each writer does before its first row.
@@ -98,7 +90,7 @@ static tensord_status plan_field(const struct upload *upload, const struct field
         TRY(tree_narrow(&rows,
                         &(struct view){VIEW_SLICE, .start = start, .length = length, .step = 1}));
         TRY(node_list_add(kept, node_ref(rows)));
-        TRY(packing_scatter(field, upload->memory, upload->cells[0] + done, rows, plan));
+        TRY(packing_scatter(field, upload->stock.memory, upload->cells[0] + done, rows, plan));
     }
     return TENSORD_OK;
 }
@@ -116,10 +108,10 @@ tensord_status writer_upload(tensord_writer *writer, const tensord_array *leaves
             TRY(plan_field(&upload, &packing->fields[at], &leaves[at], ndim, first, &kept, &plan));
     TRY(local_place(store, &plan, true));
     TRY(local_run(store, &plan, false));
-    upload.stream = runtime_stream(upload.memory.device);
+    upload.stream = runtime_stream(upload.stock.memory.device);
     void *paused = runtime_pause();
     tensord_status status = send_frames(&upload);
-    tensord_status finished = gpu_finish_stream(upload.memory.device, upload.stream);
+    tensord_status finished = gpu_finish_stream(upload.stock.memory.device, upload.stream);
     runtime_resume(paused);
     return status ? status : finished;
 }

@@ -11,6 +11,7 @@
 enum { SMALL_ENTRY = 512 };
 // A ring is filled a piece at a time, and the daemon told of each, so that the two work at once.
 enum { PIECES = 4, POLL_NANOSECONDS = 50000, CHECK_NANOSECONDS = 10000000 };
+enum { MOST_PIECE_ROWS = 4096, NUDGING_ROWS = 1024 };
 
 tensord_status tensord_writer_open(tensord_replay *replay, int64_t environments,
                                    tensord_writer **writer) {
@@ -26,13 +27,14 @@ tensord_status tensord_writer_open(tensord_replay *replay, int64_t environments,
 }
 
 static void close_ring(tensord_writer *writer) {
+    storage_unref(writer->block); // first, so that the daemon can take the stock back at once
     hold_unref(writer->lease);
-    storage_unref(writer->block);
+    stock_free(&writer->stock);
     packer_free(&writer->packer);
     writer->lease = NULL;
     writer->block = NULL;
     writer->written = writer->read = writer->nudged = 0;
-    writer->slot = 0;
+    writer->slot = writer->unheard = 0;
 }
 
 void tensord_writer_close(tensord_writer *writer) {
@@ -114,9 +116,9 @@ static bool has_room(const tensord_writer *writer, int64_t count) {
 // Gives how many of `wanted` entries to fill now, which lie one after the other.
 static tensord_status await_room(tensord_writer *writer, int64_t wanted, int64_t *count) {
     int64_t bounds[] = {piece_of(writer), writer->packer.geometry.capacity - writer->slot,
-                        writer->replay->settings.capacity};
+                        writer->replay->settings.capacity, MOST_PIECE_ROWS};
     *count = wanted;
-    for (int at = 0; at < 3; at++)
+    for (size_t at = 0; at < sizeof bounds / sizeof *bounds; at++)
         if (*count > bounds[at]) *count = bounds[at];
     if (has_room(writer, *count)) return TENSORD_OK;
     // A daemon that is at work is about to make room. Asking would wait until it had run dry.
@@ -132,13 +134,17 @@ static tensord_status await_room(tensord_writer *writer, int64_t wanted, int64_t
     return TENSORD_OK;
 }
 
-static void commit(tensord_writer *writer, int64_t count) {
+static void commit(tensord_writer *writer, int64_t count, int64_t rows) {
     struct step_ring *ring = writer->ring;
     writer->slot += count;
     if (writer->slot == writer->packer.geometry.capacity) writer->slot = 0;
     ring->positions.written = writer->written += (uint64_t)count;
     bool is_awaited = ring->wants_nudge && atomic_exchange(&ring->wants_nudge, 0);
-    if (!is_awaited && writer->written - writer->nudged < (uint64_t)piece_of(writer)) return;
+    writer->unheard += rows;
+    if (!is_awaited && writer->written - writer->nudged < (uint64_t)piece_of(writer) &&
+        writer->unheard < NUDGING_ROWS)
+        return;
+    writer->unheard = 0;
     writer->nudged = writer->written;
     tensord_store *store = writer->replay->store;
     pthread_mutex_lock(&store->lock);
@@ -161,6 +167,18 @@ static void steps_free(struct steps *steps) {
     arena_free(&steps->arena);
 }
 
+static void flag_steps(const tensord_writer *writer, const struct steps *steps, int64_t first,
+                       int64_t count, uint8_t *flags) {
+    if (steps->leaves) packer_flag_rows(&writer->packer, first, count, flags);
+    else memset(flags, ENTRY_ENDS, (size_t)count);
+    for (int64_t at = 0; steps->mask && at < count; at++)
+        if (!steps->mask[first + at]) flags[at] = steps->leaves ? ENTRY_SKIPS : 0;
+}
+
+static double priority_of(const struct steps *steps, int64_t row, uint8_t flags) {
+    return steps->priorities && flags & ENTRY_ROW ? steps->priorities[row] : -1;
+}
+
 static void fill_entries(tensord_writer *writer, const struct steps *steps, int64_t first,
                          int64_t count) {
     int64_t time = writer->filled_at = host_now();
@@ -168,17 +186,30 @@ static void fill_entries(tensord_writer *writer, const struct steps *steps, int6
     int64_t entry_bytes = writer->packer.geometry.entry_bytes;
     if (count > 1 && entry_bytes <= SMALL_ENTRY)
         memset(writer_entry(writer, 0), 0, (size_t)(count * entry_bytes));
+    uint8_t flags[MOST_PIECE_ROWS];
+    flag_steps(writer, steps, first, count, flags);
     uint32_t environment = first ? (uint32_t)(first % writer->environments) : 0;
-    uint32_t wanted = steps->leaves ? ENTRY_ROW : ENTRY_ENDS;
-    uint32_t unwanted = steps->leaves ? ENTRY_SKIPS : 0;
-    for (int64_t row = first; row < first + count; row++) {
-        bool is_wanted = !steps->mask || steps->mask[row];
-        *writer_entry(writer, row - first) =
-            (struct entry){time, steps->priorities && is_wanted ? steps->priorities[row] : -1,
-                           environment, is_wanted ? wanted : unwanted};
+    for (int64_t at = 0; at < count; at++) {
+        *writer_entry(writer, at) =
+            (struct entry){time, priority_of(steps, first + at, flags[at]), environment, flags[at]};
         if (++environment == writer->environments) environment = 0;
     }
     if (steps->leaves) packer_pack(&writer->packer, first, count, (char *)writer_entry(writer, 0));
+}
+
+// Gives one entry as many of `count` placed rows as it can stand for, and says how many that is.
+static int64_t fill_run(const tensord_writer *writer, const struct steps *steps, int64_t first,
+                        int64_t count, const uint8_t *flags, struct entry *entry) {
+    double priority = priority_of(steps, first, flags[0]);
+    int64_t last = 0;
+    if (writer->packer.packing->reward_count) count = 1;
+    while (last + 1 < count && flags[last] == ENTRY_ROW && flags[last + 1] & ENTRY_ROW &&
+           priority_of(steps, first + last + 1, ENTRY_ROW) == priority)
+        last++;
+    *entry = (struct entry){writer->filled_at, priority, (uint32_t)(first % writer->environments),
+                            flags[last] | ENTRY_PLACED, (uint16_t)last};
+    packer_note_rewards(&writer->packer, first, entry);
+    return last + 1;
 }
 
 // The daemon says that it stops before its last look, so a row for which this succeeds has been
@@ -196,26 +227,65 @@ static tensord_status check_heard(tensord_writer *writer) {
                : TENSORD_OK;
 }
 
-static tensord_status write_steps(tensord_writer *writer, struct steps *steps) {
+// These two write a piece of the `rows` from `first` on, and give its `count`.
+
+static tensord_status write_to_ring(tensord_writer *writer, const struct steps *steps,
+                                    int64_t first, int64_t rows, int64_t *count) {
     struct packer *packer = &writer->packer;
+    TRY(await_room(writer, rows, count));
+    bool pauses = *count * packer->geometry.entry_bytes >= QUICK_COST;
+    void *paused = pauses ? runtime_pause() : NULL;
+    fill_entries(writer, steps, first, *count);
+    if (pauses) runtime_resume(paused);
+    tensord_status status =
+        packer->on_gpu && steps->leaves
+            ? writer_upload(writer, steps->leaves, steps->shape.ndim, first, *count)
+            : TENSORD_OK;
+    if (status) { // so the daemon has other latest frames than the packer thinks
+        memset(packer->has_latest, 0, (size_t)writer->environments * sizeof(bool));
+        return status;
+    }
+    commit(writer, *count, *count);
+    return TENSORD_OK;
+}
+
+// A cell leaves the stock only when its entry is committed, so a failure keeps the two ends agreed.
+static tensord_status write_to_stock(tensord_writer *writer, const struct steps *steps,
+                                     int64_t first, int64_t rows, int64_t *count) {
+    struct stock *stock = &writer->stock;
+    *count = rows < stock->count ? rows : stock->count;
+    if (*count > MOST_PIECE_ROWS) *count = MOST_PIECE_ROWS;
+    bool pauses = *count * writer->packer.packing->widths[0] >= QUICK_COST;
+    void *paused = pauses ? runtime_pause() : NULL;
+    packer_place(&writer->packer, first, *count, stock->memory, stock->addresses);
+    if (pauses) runtime_resume(paused);
+    uint8_t flags[MOST_PIECE_ROWS];
+    flag_steps(writer, steps, first, *count, flags);
+    for (int64_t done = 0; done < *count;) {
+        int64_t room = 0;
+        int64_t entries = 0;
+        int64_t before = done;
+        TRY(await_room(writer, *count - done, &room));
+        writer->filled_at = host_now();
+        while (entries < room && done < *count)
+            done += fill_run(writer, steps, first + done, *count - done, flags + done,
+                             writer_entry(writer, entries++));
+        stock->addresses += done - before;
+        stock->count -= done - before;
+        commit(writer, entries, done - before);
+    }
+    return TENSORD_OK;
+}
+
+static tensord_status write_steps(tensord_writer *writer, struct steps *steps) {
     if (steps->leaves)
-        TRY(packer_read(packer, writer->replay->store, steps->leaves, &steps->arena));
+        TRY(packer_read(&writer->packer, writer->replay->store, steps->leaves, &steps->arena));
     int64_t rows = shape_numel(steps->shape.ndim, steps->shape.sizes);
+    bool places = steps->leaves && stock_pays(writer, rows);
     for (int64_t first = 0, count = 0; first < rows; first += count) {
-        TRY(await_room(writer, rows - first, &count));
-        bool pauses = count * packer->geometry.entry_bytes >= QUICK_COST;
-        void *paused = pauses ? runtime_pause() : NULL;
-        fill_entries(writer, steps, first, count);
-        if (pauses) runtime_resume(paused);
-        tensord_status status =
-            packer->on_gpu && steps->leaves
-                ? writer_upload(writer, steps->leaves, steps->shape.ndim, first, count)
-                : TENSORD_OK;
-        if (status) { // so the daemon has other latest frames than the packer thinks
-            memset(packer->has_latest, 0, (size_t)writer->environments * sizeof(bool));
-            return status;
-        }
-        commit(writer, count);
+        if (places) TRY(stock_refill(writer, rows - first));
+        places = places && writer->stock.count;
+        TRY((places ? write_to_stock : write_to_ring)(writer, steps, first, rows - first, &count));
         TRY(check_heard(writer));
     }
     return TENSORD_OK;
