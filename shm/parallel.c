@@ -157,6 +157,11 @@ static void run_transient(struct runner *runner, int64_t count, part_function *f
 
 struct runner transient_threads = {run_transient, SHARE_FROM};
 
+void transient_threads_rest(void) {
+    for (int at = 0; at < MAX_THREADS - 1 && helpers[at].state != GONE; at++)
+        if (helpers[at].state == POLLING) change(&helpers[at], POLLING, ASLEEP);
+}
+
 // Python warns of a fork from a process with threads, and unloaded code must have none.
 __attribute__((destructor)) static void dismiss_helpers(void) {
     if (pthread_mutex_trylock(&hired)) return;

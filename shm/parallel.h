@@ -21,6 +21,8 @@ void parallel_for(struct runner *runner, int64_t count, part_function *function,
 // For a library, which should leave no threads behind. They start when needed, and end soon after
 // their last use or before a fork. While one caller has them, any other works alone.
 extern struct runner transient_threads;
+// Has them stop polling, since another process is about to need their CPUs.
+void transient_threads_rest(void);
 
 // pthread_create, for a thread that takes no signals.
 int thread_start(pthread_t *thread, void *(*function)(void *), void *argument);

@@ -9,7 +9,16 @@ import numpy as np
 import pytest
 
 import tensord
-from support import MIB, assert_clean_exit, freeze, output_of, python, start_daemon, wait_until
+from support import (
+    MIB,
+    assert_clean_exit,
+    freeze,
+    output_of,
+    python,
+    start_daemon,
+    wait_until,
+    wait_until_asleep,
+)
 
 X = np.arange(4096 * 8).reshape(4096, 8)
 ROWS = np.arange(4095, 0, -7)
@@ -188,3 +197,24 @@ def test_the_threads_that_help_to_copy_end_by_themselves_and_before_a_fork(store
         print("ended")
     """
     assert output_of(code, store.socket) == "ended"
+
+
+def test_a_loader_that_outruns_the_daemon_gathers_too_and_keeps_its_order(store, daemon):
+    batch = 256
+    td = store.put("data", {"x": np.arange(64 * batch)}, [64 * batch])
+    loaders = [store.loader(td, batch, shuffle=True, seed=3) for _ in range(2)]
+    expected = np.concatenate([each["x"] for each in loaders[0]])
+    before = calls(store, "derive")
+    batches = iter(loaders[1])
+    taken = [next(batches)["x"].copy()]
+    store.keys()  # so all that was sent ahead has been answered
+    freeze(daemon)
+    waker = threading.Thread(
+        target=lambda pid: (wait_until_asleep(pid), daemon.send_signal(signal.SIGCONT)),
+        args=[os.getpid()],
+    )
+    waker.start()
+    taken += [each["x"].copy() for each in batches]
+    waker.join()
+    assert np.array_equal(np.concatenate(taken), expected)
+    assert calls(store, "derive") - before < 64

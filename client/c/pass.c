@@ -1,9 +1,11 @@
-// One pass of a loader, as a stream. The rows are chosen here and gathered by the daemon.
+// One pass of a loader, as a stream. The rows are chosen here, and the daemon gathers most.
 #include "client/c/blocks.h"
 #include "client/c/derive.h"
 #include "client/c/intake.h"
 #include "client/c/loader.h"
 #include "tensor/edit.h"
+
+enum { HELP_BELOW = 3 << 19 }; // bytes in a batch; from there the daemon uses several threads
 
 struct pass {
     tensord_stream stream;
@@ -45,7 +47,7 @@ static tensord_status order_batch(tensord_stream *stream, int ahead, struct orde
     if (pass->maker.order)
         return pass->maker.order(pass->maker.context, order->serial, pass->source, &rows,
                                  &position);
-    if (on_gpu(pass->tree.node)) return TENSORD_OK;
+    if (order->is_own || on_gpu(pass->tree.node)) return TENSORD_OK;
     AUTO_INDEX struct own_index own;
     TRY(own_index_init(&own, &(tensord_index){TENSORD_INDEX_ARRAY, .array = rows}, 1));
     TRY(index_ready(stream->store, &own.index));
@@ -188,6 +190,9 @@ static tensord_status prepare_to_work_ahead(struct pass *pass) {
     int ahead = pass->maker.order ? pass->maker.ahead : stream_depth(survey.batch_bytes);
     pass->stream.most_ahead = ahead < 0 ? 0 : ahead < MAX_AHEAD ? ahead : MAX_AHEAD;
     pass->stream.ahead = pass->stream.most_ahead;
+    const struct destination *to = &pass->stream.destination;
+    pass->stream.helps =
+        !pass->maker.order && survey.batch_bytes < HELP_BELOW && !to->moves && !to->pins;
     pass->stream.reuses_staging = !pass->maker.order;
     return TENSORD_OK;
 }

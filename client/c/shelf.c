@@ -24,12 +24,13 @@ static void release(tensord_store *store, int at) {
     if (take_back(store, at, &block)) block_release(block);
 }
 
-// A request that is under way may still use the block, so then a release must queue behind it.
+// If a request that is under way may still use the block, a release must queue behind it.
 static bool may_shelve(const struct held_block *block) {
     tensord_store *store = block->store;
     return block->is_reusable && !block->is_published && block->epoch == store->epoch &&
-           block->storage.size <= SHELF_BYTES && store->channel.shelf && !store->calls &&
-           !store->closed && !store->failure && buffer_reserve(&store->channel.out, NOTICE_BYTES);
+           block->storage.size <= SHELF_BYTES && store->channel.shelf &&
+           !(store->calls && block->was_named) && !store->closed && !store->failure &&
+           buffer_reserve(&store->channel.out, NOTICE_BYTES);
 }
 
 bool shelf_put(struct held_block *block) {

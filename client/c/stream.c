@@ -45,20 +45,24 @@ static void drop_orders(tensord_stream *stream, bool waits) {
         if (stream->kind->salvage) stream->kind->salvage(stream, &order->call);
         order_clear(order);
     }
+    stream->own_count = 0;
 }
 
-static tensord_status add_order(tensord_stream *stream) {
+static tensord_status add_order(tensord_stream *stream, bool is_own) {
     struct order *order = order_at(stream, stream->count);
-    *order = (struct order){++stream->last_serial, stream->kind->stamp(stream),
+    *order = (struct order){++stream->last_serial, stream->kind->stamp(stream), .is_own = is_own,
                             .staging = node_take(&stream->spent)};
     tensord_status status = stream->kind->order(stream, stream->count, order);
     if (status) order_clear(order);
-    else stream->count++;
-    return status;
+    TRY(status);
+    stream->count++;
+    stream->own_count += is_own;
+    return TENSORD_OK;
 }
 
 static tensord_status order_up_to(tensord_stream *stream, int count) {
-    while (stream->count < count && stream->count < stream->left) TRY(add_order(stream));
+    while (stream->count - stream->own_count < count && stream->count < stream->left)
+        TRY(add_order(stream, false));
     return TENSORD_OK;
 }
 
@@ -82,8 +86,7 @@ tensord_status destination_await(const struct destination *to) {
     return uploads(to) ? gpu_await_uploads(to->device, runtime_stream(to->device)) : TENSORD_OK;
 }
 
-static tensord_status collect_first(tensord_stream *stream, bool waits) {
-    struct order *order = order_at(stream, 0);
+static tensord_status collect(tensord_stream *stream, struct order *order, bool waits) {
     if (order->batch) return TENSORD_OK;
     AUTO_VALUE tensord_value *made = NULL;
     TRY(stream->kind->collect(stream, order, waits, &made));
@@ -97,6 +100,21 @@ static tensord_status collect_first(tensord_stream *stream, bool waits) {
     bool is_staged = stream->reuses_staging && uploads(&stream->destination) &&
                      blocks_count_pinned(stream->store, made->node);
     node_replace(&order->staging, is_staged ? node_ref(made->node) : NULL);
+    return TENSORD_OK;
+}
+
+static tensord_status collect_first(tensord_stream *stream, bool waits) {
+    return collect(stream, order_at(stream, 0), waits);
+}
+
+// Makes later batches for as long as the first is not there.
+static tensord_status help_daemon(tensord_stream *stream) {
+    struct call *first = order_at(stream, 0)->call;
+    while (first && stream->own_count < stream->ahead && stream->count < stream->left &&
+           !call_is_answered(first)) {
+        TRY(add_order(stream, true));
+        TRY(collect(stream, order_at(stream, stream->count - 1), true));
+    }
     return TENSORD_OK;
 }
 
@@ -117,12 +135,13 @@ static tensord_status await_first(tensord_stream *stream) {
 
     bool orders_later = uploads(&stream->destination) && stream->count > 1; // in upload_next
     tensord_status status = orders_later ? TENSORD_OK : order_up_to(stream, stream->ahead + 1);
+    if (!status && stream->helps) status = help_daemon(stream);
     if (!status) status = collect_first(stream, true);
     if (!status || is_callers(status)) return status;
     drop_orders(stream, true);
     stream->ahead = 0;
     stream->most_ahead /= 2; // in case the lead is what fills the store
-    TRY(add_order(stream));
+    TRY(add_order(stream, false));
     return collect_first(stream, true);
 }
 
@@ -149,6 +168,7 @@ static tensord_status take(tensord_stream *stream, tensord_value **batch) {
     TRY(destination_await(&stream->destination));
     TRY(spend_staging(stream, order_at(stream, 0)));
     *batch = value_ref(order_at(stream, 0)->batch);
+    stream->own_count -= order_at(stream, 0)->is_own;
     order_clear(order_at(stream, 0));
     stream->first = (stream->first + 1) % (MAX_AHEAD + 1);
     stream->count--;

@@ -13,6 +13,7 @@ struct order {
     int64_t serial;
     uint64_t stamp;
     struct call *call;
+    bool is_own; // this process makes the batch, when it collects it
     struct node *extras;
     tensord_value *batch; // once it has been collected and is on its way to its device
     // Pinned memory on the host: what was offered for this batch, and then what it is uploaded
@@ -49,11 +50,12 @@ struct tensord_stream {
     int64_t left; // batches
     int most_ahead;
     bool reuses_staging; // its kind offers an order's staging to the daemon
+    bool helps; // its kind takes own orders, which fill the time while the daemon is behind
 
     atomic_bool is_busy;
     int generation;
     int64_t last_serial;
-    int ahead, first, count;
+    int ahead, first, count, own_count;
     struct node *spent; // the staging of a finished upload, for the next order
     struct order orders[MAX_AHEAD + 1];
 };

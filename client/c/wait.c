@@ -102,6 +102,7 @@ static tensord_status await(struct wait *wait, struct call *call) {
     bool cancelled = !waits_for_others(call);
     int64_t next_check = host_now() + SLICE_NANOSECONDS;
     channel_set_deferring(&store->channel, false);
+    transient_threads_rest();
     for (bool polls = true;; polls = buffer_length(&store->channel.lane_in)) {
         if (store->is_starved) return FAIL_NOMEM();
         int64_t until = next_check < wait->deadline ? next_check : wait->deadline;
