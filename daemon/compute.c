@@ -101,7 +101,9 @@ static tensord_status read_assign(struct request *request, struct task *task) {
     if (!task->steps) return FAIL_NOMEM();
     TRY(read_index(&request->arguments, &request->blocks, &task->memory, &task->steps->index));
     struct node *source = NULL;
-    TRY(read_source(request, &request->arguments, task->target, &source));
+    TRY(next_is_plain_number(request->arguments)
+            ? read_plain_number(&request->arguments, &source)
+            : read_source(request, &request->arguments, task->target, &source));
     TRY(node_list_add(&task->sources, source));
     void *record = NULL;
     if (!skip_nil(&request->arguments)) TRY(read_held(request, HOLD_RECORD, &record));

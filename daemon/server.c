@@ -1,7 +1,9 @@
 #include "daemon/server.h"
 
 #include <signal.h>
+#include <sys/eventfd.h>
 #include <sys/random.h>
+#include <unistd.h>
 
 #include "daemon/gpus.h"
 #include "daemon/tasks.h"
@@ -62,14 +64,19 @@ static void keep_up(uv_prepare_t *upkeep) {
         uv_timer_start(&server->lingering, stop_on_timer, LINGER_MS, 0);
 }
 
-static void collect_chores(uv_async_t *async) { tasks_collect(async->loop->data); }
+static void collect_chores(uv_poll_t *collecting, int status, int events) {
+    (void)status, (void)events;
+    struct server *server = collecting->loop->data;
+    eventfd_read(server->chore_finished, &(eventfd_t){0});
+    tasks_collect(server);
+}
 
 static void announce_chore(struct crew *crew) {
-    uv_async_send(&CONTAINER_OF(crew, struct server, crew)->chore_finished);
+    eventfd_write(CONTAINER_OF(crew, struct server, crew)->chore_finished, 1);
 }
 
 static void announce_file_chore(struct crew *crew) {
-    uv_async_send(&CONTAINER_OF(crew, struct server, file_crew)->chore_finished);
+    eventfd_write(CONTAINER_OF(crew, struct server, file_crew)->chore_finished, 1);
 }
 
 struct crew *server_file_crew(struct server *server) {
@@ -89,7 +96,10 @@ static tensord_status start_handles(struct server *server) {
     uv_timer_init(loop, &server->lingering);
     uv_timer_init(loop, &server->shelves.clearing);
     uv_timer_init(loop, &server->ticket_expiry);
-    int failure = uv_async_init(loop, &server->chore_finished, collect_chores);
+    server->chore_finished = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+    if (server->chore_finished < 0) return FAIL_ERRNO(TENSORD_E_SYSTEM, "cannot start");
+    int failure = uv_poll_init(loop, &server->collecting, server->chore_finished);
+    if (!failure) uv_poll_start(&server->collecting, UV_READABLE, collect_chores);
     static const int numbers[] = {SIGTERM, SIGINT, SIGHUP};
     int count = signal(SIGHUP, SIG_IGN) == SIG_IGN ? 2 : 3; // under nohup it stays ignored
     for (int at = 0; at < count && !failure; at++) {
@@ -153,6 +163,7 @@ static tensord_status finish(struct server *server) {
     uv_walk(&server->loop, close_handle, NULL);
     uv_run(&server->loop, UV_RUN_DEFAULT);
     uv_loop_close(&server->loop);
+    if (server->chore_finished >= 0) close(server->chore_finished);
     catalog_close(&server->catalog);
     for (int device = 0; device < TENSORD_MAX_DEVICES; device++)
         if (server->pools[device]) pool_free(server->pools[device]);
@@ -164,7 +175,7 @@ static tensord_status finish(struct server *server) {
 }
 
 tensord_status server_run(const struct server_options *options) {
-    struct server server = {.options = *options, .state = {.folder = -1}};
+    struct server server = {.options = *options, .chore_finished = -1, .state = {.folder = -1}};
     struct link *lists[] = {&server.connections,    &server.active,  &server.tasks,
                             &server.stirred,        &server.tickets, &server.ghosts,
                             &server.shelves.watched};

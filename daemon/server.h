@@ -43,7 +43,10 @@ struct server {
     uv_loop_t loop;
     uv_prepare_t upkeep;
     uv_idle_t polling;
-    uv_async_t chore_finished;
+    // An eventfd. libuv's async handle, up to 1.44, spins for a worker that its own wake-up has
+    // just preempted.
+    int chore_finished;
+    uv_poll_t collecting;
     uv_timer_t trimming, lingering, ticket_expiry;
     uv_signal_t signals[3];
     struct listener listener;

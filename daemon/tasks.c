@@ -124,10 +124,17 @@ static bool take_cpu_from(struct connection *connection) {
     return !connection->channel.lane || !channel_peer_defers(&connection->channel);
 }
 
+static int64_t inline_allowance(const struct task *task) {
+    const struct server *server = task->server;
+    bool is_alone = server->census.clients <= 1 && link_is_alone(&server->tasks);
+    return task->target && is_alone && server->crew.size > 1 ? LONE_WRITE_ALLOWANCE
+                                                             : INLINE_ALLOWANCE;
+}
+
 static tensord_status start(struct request *request, struct task *task) {
     task->connection = request->connection;
     if (!must_wait(task)) {
-        tensord_status status = task->kind->run(task, INLINE_ALLOWANCE, NULL);
+        tensord_status status = task->kind->run(task, inline_allowance(task), NULL);
         if (status != STATUS_DEFER) return status ? status : task->kind->finish(task, request);
     }
     task->chore.is_urgent = take_cpu_from(task->connection);
@@ -139,11 +146,9 @@ static tensord_status start(struct request *request, struct task *task) {
 }
 
 struct task *task_new(struct server *server, const struct task_kind *kind, size_t work_bytes) {
-    struct task *task = calloc(1, sizeof *task + work_bytes);
+    struct task *task = malloc(sizeof *task + work_bytes); // calloc has no per-thread cache
     if (!task) return NULL;
-    task->kind = kind;
-    task->server = server;
-    task->work = task + 1;
+    *task = (struct task){kind, server, .work = memset(task + 1, 0, work_bytes)};
     return task;
 }
 
@@ -162,7 +167,7 @@ tensord_status task_serve(struct request *request, const struct task_kind *kind,
 }
 
 struct plan task_plan(const struct server *server, int64_t allowance) {
-    struct plan plan = kernel_plan(pool_usage(server->pools[TENSORD_CPU]).limit);
+    struct plan plan = kernel_plan(server->options.memory);
     plan.allowance = allowance;
     return plan;
 }

@@ -255,6 +255,43 @@ tensord_status read_shifted(struct reader *reader, const struct node *model, str
     return TENSORD_OK;
 }
 
+union plain_number {
+    int64_t integer;
+    double real;
+};
+
+bool is_plain_number(const struct node *tree) {
+    return is_leaf(tree) && !tree->ndim && !tree->storage && !tree->device && !tree->flags &&
+           (tree->dtype == TENSORD_INT64 || tree->dtype == TENSORD_FLOAT64);
+}
+
+void write_plain_number(struct writer *writer, const struct node *leaf) {
+    union plain_number number;
+    memcpy(&number, leaf->data, sizeof number);
+    write_list(writer, 1);
+    if (leaf->dtype == TENSORD_INT64) write_int(writer, number.integer);
+    else write_double(writer, number.real);
+}
+
+bool next_is_plain_number(struct reader reader) {
+    struct reader list = read_list(&reader);
+    return list.left == 1 && !next_is(&list, MSGPACK_OBJECT_ARRAY);
+}
+
+tensord_status read_plain_number(struct reader *reader, struct node **leaf) {
+    struct reader list = read_list(reader);
+    bool is_real = next_is(&list, MSGPACK_OBJECT_FLOAT64) || next_is(&list, MSGPACK_OBJECT_FLOAT32);
+    union plain_number number;
+    if (is_real) number.real = read_double(&list);
+    else number.integer = read_int(&list);
+    TRY(read_end(&list, "number"));
+    AUTO_NODE struct node *made = NULL;
+    TRY(leaf_new(is_real ? TENSORD_FLOAT64 : TENSORD_INT64, 0, NULL, NULL, &made));
+    TRY(place_inline(made, (struct slice){(const char *)&number, sizeof number}, 0));
+    *leaf = node_take(&made);
+    return TENSORD_OK;
+}
+
 void write_index(struct writer *writer, const struct index *index, struct block_names *names) {
     write_list(writer, (size_t)index->count);
     for (const struct index_item *item = index->items; item < index->items + index->count; item++) {

@@ -29,6 +29,12 @@ void write_shifted(struct writer *writer, const struct node *tree);
 bool next_is_shifted(struct reader reader);
 tensord_status read_shifted(struct reader *reader, const struct node *model, struct node **tree);
 
+// An int64 or float64 leaf of the caller's, without dimensions, travels as a list of that number.
+bool is_plain_number(const struct node *tree);
+void write_plain_number(struct writer *writer, const struct node *leaf);
+bool next_is_plain_number(struct reader reader);
+tensord_status read_plain_number(struct reader *reader, struct node **leaf);
+
 void write_index(struct writer *writer, const struct index *index, struct block_names *names);
 void write_step(struct writer *writer, const struct step *step, struct block_names *names);
 

@@ -29,7 +29,10 @@ struct ring {
 size_t ring_write(struct ring *ring, const void *bytes, size_t length);
 size_t ring_read(struct ring *ring, void *bytes, size_t length);
 
+// The next bytes are fetched along with the position, which saves a trip between the cores.
 static inline bool ring_has_bytes(const struct ring *ring) {
+    __builtin_prefetch(ring->bytes + (ring->own & (ring->capacity - 1)));
+    __builtin_prefetch(ring->bytes + ((ring->own + CACHE_LINE) & (ring->capacity - 1)));
     return ring->shared->written != ring->own;
 }
 

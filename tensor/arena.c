@@ -2,7 +2,8 @@
 
 #include <stdlib.h>
 
-enum { CHUNK_BYTES = 16 * 1024 };
+// The first is small enough for malloc's per-thread cache, and holds most plans of one job.
+enum { FIRST_CHUNK_BYTES = 1000, CHUNK_BYTES = 16 * 1024 };
 
 struct arena_chunk {
     struct arena_chunk *next;
@@ -10,7 +11,8 @@ struct arena_chunk {
 };
 
 bool arena_grow(struct arena *arena, size_t size) {
-    size_t room = size > CHUNK_BYTES ? size : CHUNK_BYTES;
+    size_t room = arena->chunks || size > FIRST_CHUNK_BYTES ? CHUNK_BYTES : FIRST_CHUNK_BYTES;
+    if (size > room) room = size;
     struct arena_chunk *chunk = malloc(sizeof *chunk + room);
     if (!chunk) return false;
     chunk->next = arena->chunks;

@@ -327,10 +327,20 @@ static tensord_status find_hazards(const struct assigner *assigner, bool *overla
     return TENSORD_OK;
 }
 
+static tensord_status assign_leaf(struct node *target, const struct index *index,
+                                  struct node *source, struct plan *plan, bool *overlaps) {
+    if (index->count || !is_leaf(source))
+        return FAIL(TENSORD_E_TYPE, "a leaf is assigned to as a whole, and only from a leaf");
+    struct assigner assigner = {plan};
+    TRY(write_leaf(&assigner, target, NULL, source, 0));
+    TRY(check_numbers(target, source, true));
+    return find_hazards(&assigner, overlaps);
+}
+
 tensord_status assign_plan(struct node *target, const struct index *index, struct node *source,
                            struct plan *plan, bool *overlaps) {
     *overlaps = false;
-    if (is_leaf(target)) return FAIL(TENSORD_E_TYPE, "assignment takes a TensorDict, not a leaf");
+    if (is_leaf(target)) return assign_leaf(target, index, source, plan, overlaps);
     AUTO_SELECTION struct selection selection;
     TRY(index_resolve(target, index, false, plan, &selection));
     AUTO_NODE struct node *value = node_ref(source);

@@ -3,7 +3,8 @@
 
 #include "tensor/index.h"
 
-// `source` is a tree whose keys are all in `target`, or one leaf to broadcast to every entry.
+// `source` is a tree whose keys are all in `target`, or one leaf to broadcast to every entry. A
+// `target` that is a leaf takes a leaf, and no index.
 // If `*overlaps` comes back set, the plan would read what it writes: copy `source` and plan again.
 tensord_status assign_plan(struct node *target, const struct index *index, struct node *source,
                            struct plan *plan, bool *overlaps);

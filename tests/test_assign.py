@@ -172,3 +172,16 @@ def test_wide_rows_are_written_as_numpy_writes_them(store, dtype, width):
                 td[index] = source if isinstance(source, int) else {"a": source}
                 expected[index] = source
                 assert np.array_equal(td["a"], expected)
+
+
+def test_a_failed_fill_names_its_key(make):
+    td = make({"n": {"a": torch.zeros(2, dtype=torch.uint8)}, "b": torch.zeros(2)}, [2])
+    for handle in (td, tensord.lazy_stack([td, td])):
+        with pytest.raises(RuntimeError, match=r'^key \("n", "a"\): 256 does not fit uint8$'):
+            handle.fill_(("n", "a"), 256)
+        for key in (("n", "c"), ("b", "c")):
+            with pytest.raises(KeyError, match='"c"'):
+                handle.fill_(key, 1)
+    assert td.fill_(("n", "a"), 255)["n", "a"].tolist() == [255, 255]
+    assert td.fill_("n", 3)["n", "a"].tolist() == [3, 3]
+    assert not td["b"].any()

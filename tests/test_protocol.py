@@ -167,6 +167,19 @@ def test_index_mask_split_and_stack(store, raw):
     assert store["numbers"]["x"][0] == 7
 
 
+def test_a_leaf_is_filled_with_a_bare_number(store, raw):
+    td = store.put("x", {"x": np.zeros(3)}, [3])
+    *_, (_, leaf) = raw.call("get", "x", False, 0, False)
+    for number in (-(2**63), 2**53, -0.25):
+        raw.call("assign", [leaf], [], [number], None)
+        assert td["x"].tolist() == [number] * 3
+    for misfit in (2**63, "7", None):
+        assert raw.attempt("assign", [leaf], [], [misfit], None)[0] == E_PROTOCOL
+    assert raw.attempt("assign", [leaf], [0], [1], None)[0] == E_TYPE
+    assert raw.attempt("assign", [leaf], [], tree_of(inline([1, 2, 3])), None)[0] == E_TYPE
+    assert td["x"].tolist() == [-0.25] * 3
+
+
 def test_the_encoding_is_pinned(raw):
     raw.socket.sendall(bytes.fromhex("0000000c 93 07 a8 636f6e7461696e73 a0".replace(" ", "")))
     assert raw.read(9).hex() == "00000005" + "940700c290"

@@ -12,6 +12,8 @@ struct write {
     bool source_is_outside; // so it must be staged before the daemon can read it
 };
 
+static const struct index whole;
+
 static void write_free(struct write *write) {
     moment_free(&write->target);
     moment_free(&write->source);
@@ -60,6 +62,7 @@ static tensord_status write_privately(const struct write *write) {
 }
 
 static tensord_status stage(struct write *write) {
+    if (is_plain_number(write->source.node)) return TENSORD_OK;
     if (!write->source_is_outside && !on_gpu(write->source.node)) return TENSORD_OK;
     moment_unkeep(&write->source);
     tensord_status status = intake_tree(write->value->store, INTAKE_SEND, &write->source.node);
@@ -85,7 +88,8 @@ static tensord_status write_through_daemon(struct write *write) {
     TRY(call_new(write->value->store, OP_ASSIGN, 5, &call));
     write_source(call, &write->target);
     write_index(&call->writer, write->index, &call->blocks);
-    write_source(call, &write->source);
+    if (is_plain_number(write->source.node)) write_plain_number(&call->writer, write->source.node);
+    else write_source(call, &write->source);
     if (root) write_uint(&call->writer, root->attachment->record->id);
     else write_nil(&call->writer);
     write_bool(&call->writer, true); // only the leaves on the host
@@ -120,7 +124,6 @@ static tensord_status finish_in_daemon(struct write *write) {
     if (on_host(write->target.node)) return write_through_daemon(write);
     AUTO_VALUE tensord_value *root = value_attached_root(write->value);
     if (!root) return TENSORD_OK;
-    static const struct index whole;
     CLEANUP(write_free) struct write nothing = {write->value, .index = &whole};
     TRY(dict_new(0, NULL, NULL, &nothing.target.node));
     nothing.source.node = node_ref(nothing.target.node);
@@ -152,12 +155,16 @@ static tensord_status carry_out(struct write *write) {
                                                               : status;
 }
 
+static tensord_status check_target(const tensord_value *value) {
+    return value->store ? value_check_writable(value)
+                        : FAIL(TENSORD_E_VALUE, "only data that is in a store can be written to");
+}
+
 static tensord_status begin(struct write *write, tensord_value *source) {
-    tensord_store *store = write->value->store;
-    if (!store) return FAIL(TENSORD_E_VALUE, "only data that is in a store can be written to");
-    TRY(value_check_writable(write->value));
+    TRY(check_target(write->value));
     write->source_is_outside = !source->store;
-    TRY(intake_value(source->store ? store : NULL, INTAKE_SEND, source, &write->source));
+    TRY(intake_value(source->store ? write->value->store : NULL, INTAKE_SEND, source,
+                     &write->source));
     return value_moment_branch(write->value, &write->target);
 }
 
@@ -199,20 +206,16 @@ tensord_status tensord_assign(tensord_value *value, const tensord_index *index, 
                   : TENSORD_OK;
 }
 
-// Narrows the target to one entry, if there is a key.
-static tensord_status begin_entry(struct write *write, tensord_key key, tensord_value *source) {
-    static const struct index whole;
-    write->index = &whole;
-    TRY(begin(write, source));
-    if (!key) return TENSORD_OK;
+static tensord_status narrow(struct write *write, tensord_key key) {
     moment_unkeep(&write->target);
     return tree_keep(&write->target.node, &key, 1, true);
 }
 
 tensord_status tensord_assign_entry(tensord_value *value, tensord_key key, tensord_value *source) {
-    CLEANUP(write_free) struct write write = {.value = value};
-    TRY(begin_entry(&write, key, source));
+    CLEANUP(write_free) struct write write = {value, .index = &whole};
+    TRY(begin(&write, source));
     if (!key) return carry_out(&write);
+    TRY(narrow(&write, key));
     struct node *target = write.target.node;
     AUTO_NODE struct node *entry = NULL;
     TRY(tree_flagged(write.source.node,
@@ -224,11 +227,33 @@ tensord_status tensord_assign_entry(tensord_value *value, tensord_key key, tenso
     return carry_out(&write);
 }
 
+// NULL unless `key` leads through plain dicts to a leaf.
+static struct node *plain_leaf(struct node *node, tensord_key key) {
+    for (; *key && node && node->kind == TENSORD_DICT; key++) node = dict_find(node, *key);
+    return node && !*key && is_leaf(node) ? node : NULL;
+}
+
+static void error_under_key(tensord_key key) {
+    if (key[1]) error_under_key(key + 1);
+    error_under(*key);
+}
+
+// A leaf goes by itself, since building and reading dicts around it takes longer than a small fill.
 tensord_status tensord_fill_entry(tensord_value *value, tensord_key key,
                                   const tensord_array *number) {
-    AUTO_VALUE tensord_value *source = NULL;
-    TRY(tensord_wrap(number, &source));
-    CLEANUP(write_free) struct write write = {.value = value};
-    TRY(begin_entry(&write, key, source));
-    return carry_out(&write);
+    CLEANUP(write_free) struct write write = {value, .index = &whole, .source_is_outside = true};
+    TRY(leaf_of(number, &write.source.node));
+    TRY(check_target(value));
+    TRY(value_moment_branch(value, &write.target));
+    struct node *leaf = key ? plain_leaf(write.target.node, key) : NULL;
+    if (leaf) {
+        moment_unkeep(&write.target);
+        node_replace(&write.target.node, node_ref(leaf));
+    } else if (key) {
+        TRY(narrow(&write, key));
+    }
+    tensord_status status = carry_out(&write);
+    if (leaf && (status == TENSORD_E_MISMATCH || status == TENSORD_E_READONLY))
+        error_under_key(key);
+    return status;
 }

@@ -2,6 +2,7 @@
 #include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/eventfd.h>
 #include <unistd.h>
 #include <uv.h>
 
@@ -10,7 +11,7 @@
 #define LIBUV(error, ...) WRAP(SYSTEM, error, -(error), int, __VA_ARGS__)
 
 // clang-format off
-LIBUV(EMFILE, uv_async_init, (uv_loop_t *loop, uv_async_t *async, uv_async_cb run), (loop, async, run))
+WRAP(SYSTEM, EMFILE, -1, int, eventfd, (unsigned count, int flags), (count, flags))
 LIBUV(EMFILE, uv_loop_init, (uv_loop_t *loop), (loop))
 LIBUV(ENOSPC, uv_poll_init, (uv_loop_t *loop, uv_poll_t *poll, int fd), (loop, poll, fd))
 LIBUV(EMFILE, uv_signal_init, (uv_loop_t *loop, uv_signal_t *signal), (loop, signal))

@@ -213,13 +213,23 @@ static PyObject *write_method(Handle *self, PyObject *arguments) {
     return none_if(tensord_assign_entry(self->value, keyed.key, keyed.data));
 }
 
-static PyObject *fill_method(Handle *self, PyObject *arguments) {
-    CLEANUP(keyed_free) struct keyed keyed = {0};
+static PyObject *fill_method(Handle *self, PyObject *const *arguments, Py_ssize_t count) {
+    if (count != 2) return PyErr_Format(PyExc_TypeError, "expected 2 arguments, got %zd", count);
+    PyObject *name = arguments[0];
+    PyObject *given = arguments[1];
+    struct key parsed;
+    if (name != Py_Ellipsis && !parse_key(name, &parsed)) return NULL;
+    tensord_key key = name == Py_Ellipsis ? NULL : parsed.parts;
+    struct borrowed plain;
+    if ((PyLong_CheckExact(given) || PyFloat_CheckExact(given)) && borrow_number(given, &plain))
+        return none_if(tensord_fill_entry(self->value, key, &plain.array));
+    AUTO_OBJECT Keeper keeper = NULL;
+    AUTO_VALUE tensord_value *source = NULL;
     CLEANUP(tensord_array_release) tensord_array number = {0};
-    if (!parse_keyed(self, arguments, parse_source, &keyed) ||
-        !succeeded(tensord_leaf(keyed.data, NULL, &number)))
+    if (!parse_source(given, key ? name : Py_None, self->home.framework, &keeper, &source) ||
+        !succeeded(tensord_leaf(source, NULL, &number)))
         return NULL;
-    return none_if(tensord_fill_entry(self->value, keyed.key, &number));
+    return none_if(tensord_fill_entry(self->value, key, &number));
 }
 
 static PyObject *leaf_method(Handle *self, PyObject *name) {
@@ -402,7 +412,7 @@ PyMethodDef handle_methods[] = {
     ENTRY(update, METH_VARARGS),
     ENTRY(set_default, METH_VARARGS),
     ENTRY(write, METH_VARARGS),
-    ENTRY(fill, METH_VARARGS),
+    ENTRY(fill, METH_FASTCALL),
     ENTRY(with_framework, METH_VARARGS),
     ENTRY(is_sample, METH_NOARGS),
     ENTRY(set_ids, METH_O),
