@@ -18,11 +18,6 @@ enum {
 
 static int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 
-void kernel_copy(char *to, int64_t to_step, const char *from, int64_t from_step, int64_t count,
-                 int64_t width) {
-    line_copy(&(struct line){to, from, count, width, to_step, from_step});
-}
-
 // A job's loops, or a share of them.
 struct nest {
     const struct job *job;

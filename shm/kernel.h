@@ -11,6 +11,3 @@ static inline struct plan kernel_plan(int64_t budget) {
 
 // Runs the plan's jobs on the host. Its outputs must have been placed.
 void kernel_run(const struct plan *plan, struct runner *runner);
-// The kernel for one strided copy, for callers to whom a plan would cost more than the bytes.
-void kernel_copy(char *to, int64_t to_step, const char *from, int64_t from_step, int64_t count,
-                 int64_t width);
