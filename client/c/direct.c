@@ -91,7 +91,9 @@ static tensord_status run(tensord_store *store, const struct node_list *sources,
     TRY(tree_visit(results->nodes[0], refuse_view, NULL));
     TRY(local_place(store, &plan, false));
     TRY(local_run(store, &plan, false));
+#ifndef __SANITIZE_THREAD__ // which refuses fences
     atomic_thread_fence(memory_order_acquire);
+#endif
     struct writes after = writes_to(store, sources, &step->index);
     return after.is_under_way || after.sum != before.sum ? STATUS_DEFER : TENSORD_OK;
 }

@@ -1,10 +1,12 @@
 // libtensord against a real daemon.
 #include <pthread.h>
 #include <string.h>
+#include <sys/socket.h>
 #include <sys/wait.h>
 #include <tensord.h>
 #include <unistd.h>
 
+#include "proto/channel.h"
 #include "tests/c/harness.h"
 
 enum { ROWS = 1000, THREADS = 4 };
@@ -312,6 +314,27 @@ static void a_get_that_need_not_wait_notices_an_interrupt(void **state) {
     tensord_free(named);
 }
 
+// Or a peer that keeps sending could fill the daemon's buffer many times over before it is paused.
+static void one_read_from_a_socket_is_bounded(void **state) {
+    (void)state;
+    static const char bytes[4096] = {1};
+    enum { BOUND = 256 << 10 };
+    int pair[2];
+    assert_int_equal(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, pair), 0);
+    assert_int_equal(setsockopt(pair[0], SOL_SOCKET, SO_SNDBUF, &(int){2 * BOUND}, sizeof(int)), 0);
+    size_t sent = 0;
+    while (write(pair[0], bytes, sizeof bytes) > 0) sent += sizeof bytes;
+    struct channel channel = {.socket = pair[1]};
+    bool got = false;
+    assert_true(buffer_reserve(&channel.socket_in, sent));
+    assert_ok(channel_read_socket(&channel, &got));
+    size_t length = buffer_length(&channel.socket_in);
+    channel_close(&channel);
+    close(pair[0]);
+    if (sent <= BOUND) skip(); // the system keeps sockets smaller than it does by default
+    assert_int_equal(length, BOUND);
+}
+
 #define WITH_STORE(function) cmocka_unit_test_setup_teardown(function, set_up, tear_down)
 
 int main(void) {
@@ -326,6 +349,7 @@ int main(void) {
         WITH_STORE(writes_to_an_isolated_array_stay_private),
         WITH_STORE(stopping_takes_force_while_data_is_unsaved),
         WITH_STORE(a_get_that_need_not_wait_notices_an_interrupt),
+        cmocka_unit_test(one_read_from_a_socket_is_bounded),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

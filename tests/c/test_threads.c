@@ -169,31 +169,66 @@ enum { ROWS = 96, WIDTH = 8192 };
 static void *gather_and_fill(void *argument) {
     const struct worker *worker = argument;
     tensord_value *data = NULL;
-    int64_t rows[ROWS];
+    // Strided, so that the daemon gathers. A client's own copy races with writes, and is discarded.
+    int64_t rows[2 * ROWS];
+    tensord_index index = {TENSORD_INDEX_ARRAY,
+                           .array = {rows, TENSORD_INT64, 1, (int64_t[]){ROWS}, (int64_t[]){2}}};
     assert_ok(tensord_get(worker->store, "data", NULL, &data));
     for (int64_t round = 0; round < 8; round++) {
         tensord_value *batch = NULL;
         int64_t number = round * THREADS + worker->number;
-        for (int at = 0; at < ROWS; at++) rows[at] = random_below(ROWS);
+        for (int at = 0; at < 2 * ROWS; at++) rows[at] = random_below(ROWS);
         assert_ok(tensord_fill_entry(data, X, &(tensord_array){&number, TENSORD_INT64}));
-        assert_ok(tensord_take(data, &TENSORD_ROWS(rows, ROWS), 1, &batch));
+        assert_ok(tensord_take(data, &index, 1, &batch));
         assert_untorn(batch, ROWS * WIDTH);
     }
     tensord_free(data);
     return NULL;
 }
 
-static void workers_share_large_reads_and_writes(void **state) {
-    (void)state;
+static void on_threads_with_data(void *(*work)(void *worker)) {
     tensord_store *store = connected();
     AUTO_FREE int64_t *zeros = calloc(ROWS * WIDTH, sizeof *zeros);
     tensord_value *data = tree_of(2, (int64_t[]){ROWS, WIDTH}, zeros);
     assert_ok(tensord_put(store, "data", data, NULL));
     tensord_free(data);
-    on_threads(store, gather_and_fill);
+    on_threads(store, work);
     assert_ok(tensord_delete(store, "data"));
     await_empty(store);
     tensord_close(store);
+}
+
+static void workers_share_large_reads_and_writes(void **state) {
+    (void)state;
+    on_threads_with_data(gather_and_fill);
+}
+
+// Asking for statistics has the daemon clear the shelves while others use them.
+static void *copy_and_drop(void *argument) {
+    const struct worker *worker = argument;
+    tensord_value *data = NULL;
+    int64_t rows[ROWS] = {0};
+    assert_ok(tensord_get(worker->store, "data", NULL, &data));
+    for (int round = 0; round < 60; round++) {
+        tensord_value *batch = NULL;
+        tensord_value *copy = NULL;
+        tensord_stats *stats = NULL;
+        int64_t count = round % 8 ? 1 : ROWS / 4;
+        assert_ok(tensord_take(data, &TENSORD_ROWS(rows, count), 1, &batch));
+        assert_ok(tensord_fill_entry(batch, X, &(tensord_array){&round, TENSORD_INT32}));
+        assert_ok(tensord_clone(batch, &copy));
+        tensord_free(batch);
+        assert_untorn(copy, count * WIDTH);
+        if (round % 5 == 0) assert_ok(tensord_get_stats(worker->store, &stats));
+        free(stats);
+    }
+    tensord_free(data);
+    return NULL;
+}
+
+static void clients_copy_by_themselves_and_reuse_blocks(void **state) {
+    (void)state;
+    on_threads_with_data(copy_and_drop);
 }
 
 enum { STEPS = 1500, STEP_WIDTH = 128, LARGE_SAMPLE = 5000 };
@@ -289,6 +324,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(lanes_carry_frames_larger_than_their_rings),
         cmocka_unit_test(workers_share_large_reads_and_writes),
+        cmocka_unit_test(clients_copy_by_themselves_and_reuse_blocks),
         cmocka_unit_test(writers_fill_their_rings_while_others_sample),
         cmocka_unit_test(a_crew_runs_each_part_once),
     };
