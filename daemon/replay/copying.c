@@ -64,8 +64,8 @@ tensord_status copying_prepare(struct server *server, struct copying *copying) {
     int64_t words = picked_words(&table->packing, rows, copying->sums);
     struct node *ids = NULL;
     TRY(extras_plan(&copying->extras, "ids", TENSORD_INT64, &copying->lead, plan, &ids));
-    TRY(plan_rows(plan, drawing->count, &copying->scratch));
-    TRY(plan_rows(plan, words, &copying->words));
+    TRY(plan_rows(plan, words + drawing->count, &copying->words));
+    copying->scratch = copying->words + words;
     drawing->picked = picked_over(&table->packing, rows, copying->sums, copying->words);
     TRY(table->memory.device ? plan_for_client(copying, words)
                              : packing_gather(&table->packing, table->memory, &drawing->picked,
@@ -74,7 +74,8 @@ tensord_status copying_prepare(struct server *server, struct copying *copying) {
     drawing->ids = (int64_t *)ids->data;
     bool pins =
         table->memory.device || table->settings.max_samples || plan->cost > INLINE_ALLOWANCE;
-    return !pins || (drawing->pin = pin_new(2 * rows)) ? TENSORD_OK : FAIL_NOMEM();
+    if (pins && !(drawing->pin = pin_new((1 + copying->sums) * rows))) return FAIL_NOMEM();
+    return TENSORD_OK;
 }
 
 void copying_hand_over(const struct copying *copying) {

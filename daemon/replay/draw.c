@@ -32,10 +32,6 @@ tensord_status draw_check(const struct drawing *drawing) {
     return TENSORD_OK;
 }
 
-static void pin_row(struct drawing *drawing, cell_id row) {
-    if (drawing->pin && row) table_pin_row(drawing->table, drawing->pin, row);
-}
-
 // Sums over as many of n steps as the episode has so far, and returns the last of them.
 static cell_id sum_rewards(struct drawing *drawing, int64_t at, cell_id row) {
     const struct table *table = drawing->table;
@@ -50,18 +46,14 @@ static cell_id sum_rewards(struct drawing *drawing, int64_t at, cell_id row) {
         discount *= table->settings.gamma;
     }
     drawing->picked.discounts[at] = row && !table->rows[row].is_terminal ? discount : 0;
-    pin_row(drawing, row);
+    if (drawing->pin && row) table_pin_row(drawing->table, drawing->pin, row);
     return row;
 }
 
-// Row 0 is padding, all of whose cells hold zeros.
-static void record_row(struct drawing *drawing, int64_t at, cell_id row) {
+static void record_returns_and_frames(struct drawing *drawing, int64_t at, cell_id row) {
     const struct table *table = drawing->table;
     struct picked *picked = &drawing->picked;
-    drawing->ids[at] = table->rows[row].id;
-    pin_row(drawing, row);
     cell_id last = picked->returns ? sum_rewards(drawing, at, row) : row;
-    picked->rows[at] = table_address(table, 0, row);
     if (picked->returns) picked->last_rows[at] = table_address(table, 0, last);
     for (int frame = 0; frame < table->packing.frame_count; frame++) {
         const struct field *field = frame_field(&table->packing, frame);
@@ -80,32 +72,47 @@ static void prefetch_cell(const struct table *table, cell_id row) {
     __builtin_prefetch(data + cells->width - 1);
 }
 
-static void prefetch_row(const struct drawing *drawing, cell_id row) {
-    __builtin_prefetch(&drawing->table->rows[row]);
-    if (drawing->pin) __builtin_prefetch(&drawing->table->groups[0].refs[row]);
-    if (drawing->count <= MOST_PREFETCHED_CELLS) prefetch_cell(drawing->table, row);
+static void prefetch_rows(const struct drawing *drawing, int64_t count, const int64_t *rows) {
+    for (int64_t at = 0; at < count; at++) {
+        __builtin_prefetch(&drawing->table->rows[rows[at]]);
+        if (drawing->pin) __builtin_prefetch(&drawing->table->groups[0].refs[rows[at]]);
+        if (drawing->count <= MOST_PREFETCHED_CELLS)
+            prefetch_cell(drawing->table, (cell_id)rows[at]);
+    }
 }
 
-// Step by step across the windows, so that the cache misses of following their links overlap.
-// Meanwhile it prefetches the `coming` rows that follow them.
-static void record_some(struct drawing *drawing, int64_t first, int64_t count, int64_t coming,
-                        int64_t *rows) {
+// Row 0 is padding, all of whose cells hold zeros.
+static void record_rows(const struct table *table, int64_t count, const int64_t *rows,
+                        int64_t stride, int64_t *restrict ids, int64_t *restrict addresses) {
+    for (int64_t at = 0; at < count; at++) {
+        ids[at * stride] = table->rows[rows[at]].id;
+        addresses[at * stride] = table_address(table, 0, (cell_id)rows[at]);
+    }
+}
+
+// Step by step across the windows, so that the cache misses of following their links overlap. Each
+// loop does one thing, and so keeps what it needs in registers.
+static void record_some(struct drawing *drawing, int64_t first, int64_t count, int64_t *rows) {
+    struct table *table = drawing->table;
+    int64_t length = drawing->length;
+    bool has_more = drawing->picked.returns || table->packing.frame_count;
     for (int64_t at = 0; at < count && drawing->rarities; at++)
         drawing->rarities[first + at] = lottery_rarity(drawing->lottery, (cell_id)rows[at]);
-    for (int64_t step = 0; step < drawing->length; step++)
-        for (int64_t at = 0; at < count; at++) {
-            record_row(drawing, (first + at) * drawing->length + step, (cell_id)rows[at]);
-            if (step + 1 < drawing->length) rows[at] = drawing->table->rows[rows[at]].next;
-            else if (at < coming) prefetch_row(drawing, (cell_id)rows[count + at]);
-        }
+    for (int64_t step = 0, start = first * length; step < length; step++, start++) {
+        record_rows(table, count, rows, length, drawing->ids + start, drawing->picked.rows + start);
+        if (drawing->pin) table_pin_rows(table, drawing->pin, count, rows);
+        for (int64_t at = 0; at < count && has_more; at++)
+            record_returns_and_frames(drawing, start + at * length, (cell_id)rows[at]);
+        for (int64_t at = 0; at < count && step + 1 < length; at++)
+            rows[at] = table->rows[rows[at]].next;
+    }
 }
 
 void draw_record(struct drawing *drawing, int64_t first, int64_t count, int64_t *rows) {
-    for (int64_t at = 0; at < count && at < RECORDED_AT_ONCE; at++)
-        prefetch_row(drawing, (cell_id)rows[at]);
     for (int64_t at = 0, some = 0; at < count; at += some) {
         some = count - at < RECORDED_AT_ONCE ? count - at : RECORDED_AT_ONCE;
-        record_some(drawing, first + at, some, count - at - some, rows + at);
+        prefetch_rows(drawing, some, rows + at);
+        record_some(drawing, first + at, some, rows + at);
     }
 }
 
@@ -129,6 +136,22 @@ static void draw_unseen(struct drawing *drawing, int64_t count, int64_t *rows) {
     }
 }
 
+// Each is looked up a while after it was drawn, so that the cache misses overlap.
+static void draw_uniform(struct drawing *drawing, int64_t count, int64_t *restrict rows) {
+    const cell_id *live = drawing->table->live;
+    uint64_t length = (uint64_t)drawing->table->length;
+    uint64_t key = drawing->key;
+    uint64_t drawn = *drawing->drawn;
+    for (int64_t at = 0; at < count + PREFETCHED_PLACES; at++) {
+        if (at >= PREFETCHED_PLACES)
+            rows[at - PREFETCHED_PLACES] = live[rows[at - PREFETCHED_PLACES]];
+        if (at >= count) continue;
+        rows[at] = (int64_t)random_below(random_at(key, drawn++), length);
+        __builtin_prefetch(&live[rows[at]]);
+    }
+    *drawing->drawn = drawn;
+}
+
 static void choose(struct drawing *drawing, int64_t count, int64_t *rows) {
     const struct table *table = drawing->table;
     if (drawing->lottery) {
@@ -139,14 +162,8 @@ static void choose(struct drawing *drawing, int64_t count, int64_t *rows) {
     } else if (table->settings.sampler == TENSORD_SAMPLE_OLDEST) {
         for (int64_t at = 0; at < count; at++)
             rows[at] = at ? table->rows[rows[at - 1]].newer : table->oldest;
-    } else { // each is looked up a while after it was drawn, so that the cache misses overlap
-        for (int64_t at = 0; at < count + PREFETCHED_PLACES; at++) {
-            int64_t due = at - PREFETCHED_PLACES;
-            if (due >= 0) rows[due] = table->live[rows[due]];
-            if (at >= count) continue;
-            rows[at] = random_place(drawing, table->length);
-            __builtin_prefetch(&table->live[rows[at]]);
-        }
+    } else {
+        draw_uniform(drawing, count, rows);
     }
 }
 

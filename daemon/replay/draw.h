@@ -13,7 +13,7 @@ struct drawing {
     struct picked picked;
     int64_t *ids;
     double *rarities;
-    struct pin *pin; // has room for twice the rows
+    struct pin *pin; // has room for the rows, and if returns are summed for twice as many
     // Of all that could be drawn, as it was before the draw. Without priorities, each weighs 1.
     double summed_weight, least_weight;
 };

@@ -309,6 +309,28 @@ struct pin *pin_new(int64_t most) {
     return pin;
 }
 
+void table_pin_rows(struct table *table, struct pin *pin, int64_t count, const int64_t *rows) {
+    uint32_t *refs = table->groups[0].refs;
+    struct pinned *next = pin->cells + pin->count;
+    for (int64_t at = 0; at < count; at++) {
+        if (!rows[at]) continue;
+        refs[rows[at]]++;
+        *next++ = (struct pinned){0, (cell_id)rows[at]};
+    }
+    pin->count = next - pin->cells;
+}
+
+// Most pinned cells are rows that are still live, which need only a count.
+static void unref_pinned(struct table *table, const struct pinned *cells, int64_t count) {
+    uint32_t *refs = table->groups[0].refs;
+    for (int64_t at = 0; at < count; at++) {
+        if (at + PREFETCHED_CELLS < count && !cells[at + PREFETCHED_CELLS].group)
+            __builtin_prefetch(&refs[cells[at + PREFETCHED_CELLS].cell], 1);
+        if (!cells[at].group && refs[cells[at].cell] > 1) refs[cells[at].cell]--;
+        else table_unref(table, cells[at].group, cells[at].cell);
+    }
+}
+
 void table_unpin(struct table *table, struct pin *pin, struct storage *token) {
     if (!pin) return;
     if (token) {
@@ -316,12 +338,7 @@ void table_unpin(struct table *table, struct pin *pin, struct storage *token) {
         link_append(&table->pins, &pin->link);
         return;
     }
-    for (int64_t at = 0; at < pin->count; at++) {
-        struct pinned coming =
-            pin->cells[at + PREFETCHED_CELLS < pin->count ? at + PREFETCHED_CELLS : at];
-        __builtin_prefetch(&table->groups[coming.group].refs[coming.cell], 1);
-        table_unref(table, pin->cells[at].group, pin->cells[at].cell);
-    }
+    unref_pinned(table, pin->cells, pin->count);
     table->saves -= pin->is_save;
     if (pin->is_loan) table->lent -= pin->count;
     free(pin);

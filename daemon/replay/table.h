@@ -153,6 +153,8 @@ static inline void table_pin_row(struct table *table, struct pin *pin, cell_id r
     table->groups[0].refs[row]++;
     pin->cells[pin->count++] = (struct pinned){0, row};
 }
+// Passes over those that are 0.
+void table_pin_rows(struct table *table, struct pin *pin, int64_t count, const int64_t *rows);
 // Releases the cells: now, or with a token once nobody else has that.
 void table_unpin(struct table *table, struct pin *pin, struct storage *token);
 void table_reap_pins(struct table *table);

@@ -5,10 +5,12 @@
 #include "shm/lines.h"
 
 enum {
-    TILE_BYTES = 16 << 10,   // stays in the first-level cache
-    NARROW = TILE_BYTES / 4, // rows up to this are put together in a tile
-    PART_BYTES = 256 << 10,  // what one thread takes at a time
+    TILE_BYTES = 8 << 10,    // stays in the first-level cache
+    NARROW = TILE_BYTES / 2, // rows up to this are put together in a tile
     FEWEST_ROWS = 16,        // of a part with narrow leaves, which are slow to read in less
+    // What one thread takes at a time. Stores that lie a power of two apart get in each other's
+    // way.
+    PART_BYTES = 2014 * CACHE_LINE,
 };
 
 static int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }

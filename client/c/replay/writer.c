@@ -11,7 +11,7 @@
 enum { SMALL_ENTRY = 512 };
 // A ring is filled a piece at a time, and the daemon told of each, so that the two work at once.
 enum { PIECES = 4, POLL_NANOSECONDS = 50000, CHECK_NANOSECONDS = 10000000 };
-enum { MOST_PIECE_ROWS = 4096, NUDGING_ROWS = 1024 };
+enum { MOST_PIECE_ROWS = 1024 };
 
 tensord_status tensord_writer_open(tensord_replay *replay, int64_t environments,
                                    tensord_writer **writer) {
@@ -142,7 +142,7 @@ static void commit(tensord_writer *writer, int64_t count, int64_t rows) {
     bool is_awaited = ring->wants_nudge && atomic_exchange(&ring->wants_nudge, 0);
     writer->unheard += rows;
     if (!is_awaited && writer->written - writer->nudged < (uint64_t)piece_of(writer) &&
-        writer->unheard < NUDGING_ROWS)
+        writer->unheard < MOST_PIECE_ROWS)
         return;
     writer->unheard = 0;
     writer->nudged = writer->written;
