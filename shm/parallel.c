@@ -165,7 +165,7 @@ void transient_threads_rest(void) {
 // Python warns of a fork from a process with threads, and unloaded code must have none.
 __attribute__((destructor)) static void dismiss_helpers(void) {
     if (pthread_mutex_trylock(&hired)) return;
-    for (struct helper *helper = helpers; helper < helpers + MAX_THREADS - 1; helper++) {
+    for (struct helper *helper = helpers; helper < helpers + (MAX_THREADS - 1); helper++) {
         if (helper->state == GONE) continue;
         call(helper, DISMISSED);
         pthread_join(helper->thread, NULL);

@@ -91,20 +91,76 @@ def test_a_fork_shares_no_block_that_is_reused_and_leaks_none(store):
     assert output_of(code, store.socket) == f"True 2 [{8192 + 4096}]"
 
 
-@pytest.mark.parametrize("budget", [32 * MIB, 256 * MIB])
-def test_what_a_stalled_client_has_dropped_is_there_for_others(folder, budget):
+@pytest.mark.parametrize(
+    ("budget", "dropped"),
+    [(3 * MIB, 2 * MIB), (256 * MIB, 16 * MIB)],  # on the loop; by workers
+)
+def test_what_a_stalled_client_has_dropped_is_there_for_others(folder, budget, dropped):
     code = """
         store = tensord.connect(sys.argv[1])
-        store.tensordict({"x": np.ones(2**21)}, [2**21])
+        store.tensordict({"x": np.ones(int(sys.argv[2]), np.uint8)})
         print("x" in store), sys.stdin.readline()
     """
     daemon = start_daemon(os.path.join(folder, "s"), "--memory", str(budget))
-    with python(code, daemon.socket) as client, tensord.connect(daemon.socket) as store:
+    with python(code, daemon.socket, dropped) as client, tensord.connect(daemon.socket) as store:
         everything = np.ones(budget, np.uint8)
         assert client.stdout.readline() == "False\n"
         freeze(client)
         assert store.put("all", {"x": everything}, [budget])["x"].all()
     assert_clean_exit(daemon)
+
+
+@contextmanager
+def signalling(pid, number):
+    """Sends the signal once this thread waits."""
+    thread = threading.Thread(target=lambda: (wait_until_asleep(os.getpid()), os.kill(pid, number)))
+    thread.start()
+    try:
+        yield
+    finally:
+        thread.join()
+
+
+def interrupt(daemon, call):
+    """Leaves the call's request in the lane of a stopped daemon."""
+    freeze(daemon)
+    with pytest.raises(KeyboardInterrupt), signalling(os.getpid(), signal.SIGINT):
+        call()
+
+
+def test_a_copy_sees_an_interrupted_write(store, daemon):
+    td = store.put("data", {"x": np.zeros(1000)}, [1000])
+    td.clone()
+    interrupt(daemon, lambda: td.fill_("x", 1))
+    with signalling(daemon.pid, signal.SIGCONT):
+        assert td.clone()["x"].all()
+
+
+def test_the_source_of_an_interrupted_write_is_not_reused(store, daemon):
+    td = store.put("data", {"x": np.zeros(1000)}, [1000])
+    sources = [store.tensordict({"x": np.ones(1000)}, [1000])]
+    interrupt(daemon, lambda: td.update_(sources[0]))
+    sources.clear()
+    with signalling(daemon.pid, signal.SIGCONT):
+        other = store.tensordict({"x": np.full(1000, 2.0)}, [1000])
+    store.keys()
+    assert (td["x"].min(), td["x"].max(), other["x"].min()) == (1, 1, 2)
+
+
+def test_a_write_that_must_copy_its_source_finds_the_room_too():
+    with tensord.launch(memory="256MiB") as store:
+        td = store.put(
+            "data", {"x": np.arange(120, dtype=np.uint8).repeat(MIB).reshape(120, MIB)}, [120]
+        )
+        td[np.arange(30)]
+        td[1:] = td[:-1]
+        assert td["x"][:, -1].tolist() == [0, *range(119)]
+
+
+def test_a_result_takes_no_more_for_what_was_dropped_before(store):
+    store.tensordict({"x": np.ones(MIB, np.uint8)})
+    store.put("data", {"x": np.ones(MIB - 2**16, np.uint8)})
+    assert store.stats()["used_bytes"] == MIB - 2**16
 
 
 def test_copies_soon_raise_once_the_daemon_has_gone(store, daemon):
@@ -186,17 +242,22 @@ def test_the_threads_that_help_to_copy_end_by_themselves_and_before_a_fork(store
     code = """
         threads = lambda: set(os.listdir("/proc/self/task"))
         store, x = tensord.connect(sys.argv[1]), np.arange(2**20)
-        for forks in (True, False):
-            others = threads()
-            assert np.array_equal(store.tensordict({"x": x}, [2**20])["x"], x)
-            if forks and not os.fork():
-                os._exit(not np.array_equal(store.tensordict({"x": x}, [2**20])["x"], x))
-            assert not forks or os.wait()[1] == 0
-            while threads() - others:
-                time.sleep(0.01)
-        print("ended")
+        copies = lambda: np.array_equal(store.tensordict({"x": x}, [2**20])["x"], x)
+        others = threads()
+        assert copies()
+        while threads() - others:
+            time.sleep(0.01)
+        for attempt in range(20):  # a thread that has been joined may still be listed for a moment
+            assert copies()
+            if not os.fork():
+                os._exit(not copies())
+            left = threads() - others
+            assert os.wait()[1] == 0
+            if not left:
+                break
+        print(len(left))
     """
-    assert output_of(code, store.socket) == "ended"
+    assert output_of(code, store.socket) == "0"
 
 
 def test_a_loader_that_outruns_the_daemon_gathers_too_and_keeps_its_order(store, daemon):
@@ -209,12 +270,7 @@ def test_a_loader_that_outruns_the_daemon_gathers_too_and_keeps_its_order(store,
     taken = [next(batches)["x"].copy()]
     store.keys()  # so all that was sent ahead has been answered
     freeze(daemon)
-    waker = threading.Thread(
-        target=lambda pid: (wait_until_asleep(pid), daemon.send_signal(signal.SIGCONT)),
-        args=[os.getpid()],
-    )
-    waker.start()
-    taken += [each["x"].copy() for each in batches]
-    waker.join()
+    with signalling(daemon.pid, signal.SIGCONT):
+        taken += [each["x"].copy() for each in batches]
     assert np.array_equal(np.concatenate(taken), expected)
     assert calls(store, "derive") - before < 64

@@ -52,17 +52,30 @@ bool shelf_put(struct held_block *block) {
     return true;
 }
 
-// The pool rounds a size up to less than the next page.
+// No more than the pool would round it up to, since the result may be kept for good.
 static bool fits(int64_t block_size, int64_t size) {
     int64_t slack = size < host_page_size() ? LEAF_ALIGNMENT : host_page_size();
-    return block_size >= size && block_size - size < slack + size / 16;
+    return block_size >= size && block_size - size < slack;
+}
+
+// By address, so that in a loop each leaf gets the block that it had before, in whichever order
+// they were dropped. Its parts are then in the caches of the CPUs that will write them.
+static int find_lowest(const struct shelved *shelved, int64_t size) {
+    int lowest = -1;
+    for (int at = 0; at < shelved->count; at++) {
+        const struct storage *block = &shelved->blocks[at]->storage;
+        if (fits(block->size, size) &&
+            (lowest < 0 ||
+             (uintptr_t)block->data < (uintptr_t)shelved->blocks[lowest]->storage.data))
+            lowest = at;
+    }
+    return lowest;
 }
 
 struct held_block *shelf_take(tensord_store *store, int64_t size) {
     struct held_block *block = NULL;
-    for (int at = store->shelved.count - 1; at >= 0; at--) // the latest is likeliest to be cached
-        if (fits(store->shelved.blocks[at]->storage.size, size) && take_back(store, at, &block))
-            return block;
+    for (int at; (at = find_lowest(&store->shelved, size)) >= 0;)
+        if (take_back(store, at, &block)) return block;
     return NULL;
 }
 

@@ -164,7 +164,7 @@ static void lanes_carry_frames_larger_than_their_rings(void **state) {
 }
 
 // Large enough for a request to go to the workers, and to be cut into parts.
-enum { ROWS = 96, WIDTH = 8192 };
+enum { ROWS = 96, WIDTH = 12288 };
 
 static void *gather_and_fill(void *argument) {
     const struct worker *worker = argument;

@@ -250,6 +250,9 @@ static void assignments_on_workers(void) {
     tensord_value *data = stored("data", rows);
     STEP(tensord_fill_entry(data, KEY("image"), &NUMBER(3)));
     STEP(tensord_assign(data, NULL, 0, rows));
+    static int64_t repeated[4 * LARGE_ROWS]; // more than the loop thread takes on
+    tensord_value *row = GIVEN(tensord_take, rows, &TENSORD_AT(1), 1);
+    STEP(tensord_assign(data, &TENSORD_ROWS(repeated, 4 * LARGE_ROWS), 1, row));
 }
 
 enum { HANDLES = 1500 }; // whose releases are more than the lane holds
