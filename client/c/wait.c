@@ -102,7 +102,7 @@ static tensord_status await(struct wait *wait, struct call *call) {
     bool cancelled = !waits_for_others(call);
     int64_t next_check = host_now() + SLICE_NANOSECONDS;
     channel_set_deferring(&store->channel, false);
-    transient_threads_rest();
+    if (call->is_ahead) transient_threads_rest();
     for (bool polls = true;; polls = buffer_length(&store->channel.lane_in)) {
         if (store->is_starved) return FAIL_NOMEM();
         int64_t until = next_check < wait->deadline ? next_check : wait->deadline;
@@ -333,6 +333,8 @@ tensord_status call_exchange(struct call **pointer) {
         int64_t earliest = host_now() + GRACE_NANOSECONDS;
         if (wait.deadline < earliest) wait.deadline = earliest;
     }
+    // Before sending, since a daemon that is woken may take this thread's CPU at once.
+    if (!call->is_ahead) transient_threads_rest();
     pthread_mutex_lock(&store->lock);
     tensord_status status = call->is_ahead ? check_open(call) : send_request(&wait, call);
     if (!status && !has_answer(call)) status = await(&wait, call);
