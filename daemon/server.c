@@ -52,6 +52,7 @@ static void stop_on_signal(uv_signal_t *signal, int number) {
 // Runs before the loop sleeps. No timer runs unless there is something for it to do.
 static void keep_up(uv_prepare_t *upkeep) {
     struct server *server = upkeep->loop->data;
+    server->written_this_turn = 0;
     waiters_wake(server);
     if (!link_is_alone(&server->stirred)) connections_poll(server);
     if (!uv_is_active((uv_handle_t *)&server->trimming) && any_pool(server, pool_has_idle_memory))

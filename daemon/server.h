@@ -67,6 +67,8 @@ struct server {
     int connection_count;
     struct census census;
     struct link tasks; // unfinished, in order of arrival
+    int64_t
+        written_this_turn; // the cost of the loop thread's writes since it looked at its sockets
     struct waitlist name_waiters;
     struct link stirred; // waitlists
     struct link ghosts;

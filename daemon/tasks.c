@@ -126,9 +126,11 @@ static bool take_cpu_from(struct connection *connection) {
 
 static int64_t inline_allowance(const struct task *task) {
     const struct server *server = task->server;
-    bool is_alone = server->census.clients <= 1 && link_is_alone(&server->tasks);
-    return task->target && is_alone && server->crew.size > 1 ? LONE_WRITE_ALLOWANCE
-                                                             : INLINE_ALLOWANCE;
+    if (!task->target) return INLINE_ALLOWANCE;
+    int64_t left = TURN_WRITE_ALLOWANCE - server->written_this_turn;
+    bool is_alone =
+        server->census.clients <= 1 && link_is_alone(&server->tasks) && server->crew.size > 1;
+    return is_alone || left < INLINE_ALLOWANCE ? left : INLINE_ALLOWANCE;
 }
 
 static tensord_status start(struct request *request, struct task *task) {
@@ -216,6 +218,7 @@ tensord_status task_place_in_blocks(struct task *task, struct plan *plan, struct
 void task_copy(const struct task *task, const struct plan *plan, struct runner *runner) {
     struct server *server = task->server;
     struct crew *crew = &server->crew;
+    if (!runner && task->target) server->written_this_turn += plan->cost;
     if (!runner && plan->cost >= crew->urgent.least_cost && crew->size > 1 &&
         link_is_alone(&server->tasks) && take_cpu_from(task->connection))
         runner = &crew->urgent;

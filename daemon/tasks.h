@@ -9,8 +9,9 @@
 
 // About a quarter of a millisecond of copying. Waking workers and then the client costs half that.
 #define INLINE_ALLOWANCE (INT64_C(4) << 20)
-// A write may keep the loop thread for up to a millisecond, while no other client is busy.
-#define LONE_WRITE_ALLOWANCE (INT64_C(16) << 20)
+// Writes may keep the loop thread from its sockets for about a millisecond in all. While no other
+// client is busy, one write may take all of that.
+#define TURN_WRITE_ALLOWANCE (INT64_C(16) << 20)
 
 struct task;
 

@@ -10,6 +10,7 @@ enum {
     PART_COST = 256 << 10,       // what one thread takes at a time
     LEAST_CUT = 8192,            // of a run that threads share
     STREAM_FROM = 32 << 20,      // results this large would only evict the cache
+    STREAM_ROWS_FROM = 16 << 20, // see least_streamed
     STREAM_FILL_FROM = 64 << 20, // a fill has no source there, and cached stores are twice as fast
     WIDE = 256,                  // from here a run is worth a call
     SHORT_LINE = 16,             // runs that cost less than starting their line
@@ -137,6 +138,13 @@ struct part {
     int64_t first, count;
 };
 
+// A result's memory has usually been used just before. Rows that are written in place have not, and
+// short ones end before the prefetchers have got ahead.
+static int64_t least_streamed(const struct job *job) {
+    if (is_fill(job)) return STREAM_FILL_FROM;
+    return !job->to.output && job->width < LEAST_CUT ? STREAM_ROWS_FROM : STREAM_FROM;
+}
+
 // `bytes` is what the whole plan writes.
 static void run_part(const struct part *part, int64_t bytes) {
     const struct job *job = part->job;
@@ -156,7 +164,7 @@ static void run_part(const struct part *part, int64_t bytes) {
     nest.from = side_start(&job->from) + start.from;
     nest.rows = job->rows ? job->rows + start.row : NULL;
     nest.from_dtype = job->from.dtype;
-    bool streams = bytes >= STREAM_FROM && (bytes >= STREAM_FILL_FROM || !is_fill(job));
+    bool streams = bytes >= STREAM_ROWS_FROM && bytes >= least_streamed(job);
     nest.streaming = streams ? isa_best() : NULL;
     if (fills_rows(&nest)) fill_by_rows(nest);
     else run_loops(&nest, 0, (struct place){0});
