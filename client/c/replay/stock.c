@@ -55,6 +55,7 @@ tensord_status stock_refill(tensord_writer *writer, int64_t rows) {
     struct stock fresh = {0};
     int64_t count = cells_to_ask(rows, writer->packer.packing->widths[0]);
     tensord_status status = stock_ask(writer, &count, &fresh);
+    if (!status) writer_note_heard(writer);
     stock_free(stock); // only now, so that the blocks stay mapped
     *stock = fresh;
     if (stock->count) { // the first is the cell that pads

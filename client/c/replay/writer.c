@@ -134,18 +134,18 @@ static tensord_status await_room(tensord_writer *writer, int64_t wanted, int64_t
     return TENSORD_OK;
 }
 
-static void commit(tensord_writer *writer, int64_t count, int64_t rows) {
+// Tells the daemon once it has `due` entries to take, or a piece of rows, or a sample that waits.
+static void commit(tensord_writer *writer, int64_t count, int64_t rows, int64_t due) {
     struct step_ring *ring = writer->ring;
     writer->slot += count;
     if (writer->slot == writer->packer.geometry.capacity) writer->slot = 0;
     ring->positions.written = writer->written += (uint64_t)count;
     bool is_awaited = ring->wants_nudge && atomic_exchange(&ring->wants_nudge, 0);
     writer->unheard += rows;
-    if (!is_awaited && writer->written - writer->nudged < (uint64_t)piece_of(writer) &&
+    if (!is_awaited && writer->written - writer->nudged < (uint64_t)due &&
         writer->unheard < MOST_PIECE_ROWS)
         return;
-    writer->unheard = 0;
-    writer->nudged = writer->written;
+    writer_note_heard(writer);
     tensord_store *store = writer->replay->store;
     pthread_mutex_lock(&store->lock);
     notice_send(store, OP_NUDGE, 1, &writer->lease->id);
@@ -245,7 +245,7 @@ static tensord_status write_to_ring(tensord_writer *writer, const struct steps *
         memset(packer->has_latest, 0, (size_t)writer->environments * sizeof(bool));
         return status;
     }
-    commit(writer, *count, *count);
+    commit(writer, *count, *count, piece_of(writer));
     return TENSORD_OK;
 }
 
@@ -272,7 +272,8 @@ static tensord_status write_to_stock(tensord_writer *writer, const struct steps 
                              writer_entry(writer, entries++));
         stock->addresses += done - before;
         stock->count -= done - before;
-        commit(writer, entries, done - before);
+        // These leave the daemon little to do, so it sleeps until the ring is nearly full.
+        commit(writer, entries, done - before, writer->packer.geometry.capacity - piece_of(writer));
     }
     return TENSORD_OK;
 }

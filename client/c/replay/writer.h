@@ -36,6 +36,12 @@ static inline struct entry *writer_entry(const tensord_writer *writer, int64_t a
                             (writer->slot + ahead) * writer->packer.geometry.entry_bytes);
 }
 
+// After a request that has the daemon drain the ring.
+static inline void writer_note_heard(tensord_writer *writer) {
+    writer->nudged = writer->written;
+    writer->unheard = 0;
+}
+
 // stock.c
 
 // Asks for that many cells of each group. On the host it may get fewer, or none.
