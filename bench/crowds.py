@@ -9,7 +9,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from itertools import cycle
+from itertools import cycle, product
 from multiprocessing.synchronize import Barrier
 from typing import Any
 
@@ -145,8 +145,9 @@ def idle_clients() -> None:
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     with tensord.launch() as store:
-        store.put("data", {"x": np.zeros((ROWS, 4))}, [ROWS])
-        call = gather(store)
+        data = store.put("data", {"x": np.zeros((ROWS, 4))}, [ROWS])
+        store.replay_buffer("replay", ROWS).extend(data)
+        call = sample(store)
         alone = statistics.median(_latencies(call, 20_000))
         before = status_number(store.pid, "VmRSS")
         idlers = [tensord.connect(store.socket)["data"] for _ in range(IDLE_CLIENTS)]
@@ -159,7 +160,7 @@ def idle_clients() -> None:
         wakeups = status_number(store.pid, "voluntary_ctxt_switches") - wakeups
     print(
         f"\n{IDLE_CLIENTS} idle clients: {each:.0f} KiB each in the daemon, which takes {wakeups} "
-        f"wake-ups and {duration(cpu)} of CPU in 2 s. A gather takes {duration(among)} among "
+        f"wake-ups and {duration(cpu)} of CPU in 2 s. A sample takes {duration(among)} among "
         f"them, and {duration(alone)} alone.\n",
         flush=True,
     )
@@ -168,18 +169,18 @@ def idle_clients() -> None:
 def beside_large_requests(store: tensord.Store) -> int:
     """Returns how many targets were missed."""
     store["large"] = store.zeros({"x": np.zeros(4096, np.uint8)}, [GIB // 4096])
-    print("| A gather of 256 rows each millisecond, beside | Median | p99 | Longest |")
-    print("|---|---|---|---|")
+    print("| 256 rows each millisecond | Beside | Median | p99 | Longest |")
+    print("|---|---|---|---|---|")
     missed = 0
-    for job in (large_gather, large_put, large_save):
+    # The client gathers by itself, and the daemon samples.
+    for small, job in product((gather, sample), (large_gather, large_put, large_save)):
         with crowd(job, store.socket, 1):
-            times = _latencies(gather(store), 4000, pause=1e-3)
+            times = _latencies(small(store), 4000, pause=1e-3)
         median, p99, longest = np.percentile(times, [50, 99, 100])
         missed += p99 >= LATENCY_TARGET
         name = job.__name__.replace("large_", "1 GiB ")
-        print(
-            f"| {name} | {duration(median)} | {duration(p99)} | {duration(longest)} |", flush=True
-        )
+        figures = " | ".join(map(duration, (median, p99, longest)))
+        print(f"| {small.__name__} | {name} | {figures} |", flush=True)
     return missed
 
 
