@@ -4,7 +4,9 @@
 #include "client/c/local.h"
 
 // Beyond this a round trip no longer shows, and the daemon's workers share the CPUs out better.
-enum { DIRECT_COST = 32 << 20 };
+enum { MOST_BYTES = 32 << 20, MOST_COST = 256 << 20 };
+// Planning keeps the runtime waiting, and is wasted if the result turns out too large.
+enum { MOST_INDEX_BYTES = 4 << 20 };
 
 // The writes to what a step reads, as the board has them at one moment.
 struct writes {
@@ -40,7 +42,7 @@ static bool locate_index(tensord_store *store, const struct index *index) {
     for (int at = 0; at < index->count; at++) {
         struct node *array = index->items[at].array;
         if (!array) continue;
-        if (array->device || !leaf_is_contiguous(array) ||
+        if (array->device || leaf_bytes(array) > MOST_INDEX_BYTES || !leaf_is_contiguous(array) ||
             (uintptr_t)array->data % (uintptr_t)dtype_size(array->dtype))
             return false;
         if (array->storage || !node_numel(array)) continue;
@@ -84,10 +86,11 @@ static tensord_status run(tensord_store *store, const struct node_list *sources,
     struct writes before = writes_to(store, sources, &step->index);
     if (before.is_under_way) return STATUS_DEFER;
     AUTO_PLAN struct plan plan = local_plan(store);
-    plan.allowance = DIRECT_COST;
+    plan.allowance = MOST_COST;
     tensord_status status = step_apply(step, sources, &plan, results);
     // A write may have shown the planner a bad index, so the daemon has the last word.
     if (status) return status == TENSORD_E_NOMEM ? status : STATUS_DEFER;
+    if (plan.bytes > MOST_BYTES) return STATUS_DEFER;
     TRY(tree_visit(results->nodes[0], refuse_view, NULL));
     TRY(local_place(store, &plan, false));
     TRY(local_run(store, &plan, false));
