@@ -83,7 +83,7 @@ static bool show_status(struct server *server, const char *before, int flags) {
     snprintf(message, sizeof message,
              "%sSTATUS=%" PRId64 " name%s, %" PRId64 " client%s, %s of %s used", before, now.names,
              now.names == 1 ? "" : "s", now.clients, now.clients == 1 ? "" : "s",
-             BYTES(now.used_bytes), BYTES(server->options.memory));
+             BYTES(now.used_bytes), BYTES(pool_usage(server->pools[TENSORD_CPU]).limit));
     return tell(&server->notifier, message, flags);
 }
 

@@ -99,7 +99,7 @@ static void run_on_worker(struct chore *chore, struct runner *runner) {
 static void admit(struct task *task) {
     struct server *server = task->server;
     task->admitted = true;
-    if (!task->target) shelves_clear(server); // its result may need all that is free
+    shelves_clear(server); // it may need all that is free
     crew_submit(task->kind->uses_files ? server_file_crew(server) : &server->crew, &task->chore);
 }
 
@@ -169,7 +169,7 @@ tensord_status task_serve(struct request *request, const struct task_kind *kind,
 }
 
 struct plan task_plan(const struct server *server, int64_t allowance) {
-    struct plan plan = kernel_plan(server->options.memory);
+    struct plan plan = kernel_plan(pool_usage(server->pools[TENSORD_CPU]).limit);
     plan.allowance = allowance;
     return plan;
 }

@@ -8,6 +8,7 @@ import subprocess
 from contextlib import ExitStack
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import tensord
@@ -167,6 +168,10 @@ def test_eight_racing_ranks_get_one_daemon_which_stays_while_it_is_used(monkeypa
         with tensord.connect(memory="1TiB") as store:
             assert (store.pid, len(store.keys())) == (pid, 8)
             assert store.stats()["limit_bytes"] == 1 << 40
+            grid, rows = store.zeros({"x": 0}, [1, 1]), np.zeros(10**6, int)
+            with pytest.raises(tensord.StoreFull, match=r"budget is 1\.0 TiB"):
+                grid[rows[:, None], rows]
+            del grid
             for name in store:
                 del store[name]
         wait_until(lambda: not is_running(pid))

@@ -44,7 +44,7 @@ class Client:
     def sit(self, seat, seed):
         self.seat, self.random = seat, np.random.default_rng(seed)
         self.streams = {}
-        self.latest_items = [-1] * SEATS
+        self.latest_items, self.late_items = [-1] * SEATS, 0
 
     def pick(self, choices):
         return choices[self.random.integers(len(choices))]
@@ -199,9 +199,12 @@ def dequeue(client):
     seat, write = found.seat[0], found.write[0]
     history.take(seat, write)
     history.unfinished_gets[client.seat] -= 1
-    if "cuda" not in client.world.devices:  # an item may be overtaken while it is being given back
-        assert write > client.latest_items[seat], "a producer's items are out of order"
-    client.latest_items[seat] = write
+    # An item may be overtaken while it is being given back: by a get that was cut off, or by a
+    # process without its GPU.
+    client.late_items += write < client.latest_items[seat]
+    if "cuda" not in client.world.devices:
+        assert client.late_items <= history.unfinished_gets.sum(), "items are out of order"
+    client.latest_items[seat] = max(write, client.latest_items[seat])
     world.check_own(item, seat, [write] * SEATS, [write] * SEATS)
     client.hold(item)
 
