@@ -5,7 +5,7 @@
 #include <stdint.h>
 
 enum {
-    PROTOCOL_VERSION = 1,
+    PROTOCOL_VERSION = 2,
     MAX_FRAME = 16 << 20,
     MAX_STEPS = 64,
     // The memory that `board` shares has this many 64-bit revisions, then as many counts of writes.

@@ -70,6 +70,15 @@ def test_a_block_is_not_reused_while_anyone_can_see_it(store):
     assert np.array_equal(view["x"], X[ROWS[1:]])
 
 
+def test_a_queue_copies_the_leaves_that_a_copy_shares_with_its_source(store):
+    td = store.tensordict({"shared": X, "copied": X}, [4096])
+    td["copied"] = td["copied"][:, ::2]
+    queue = store.queue("queue")
+    queue.put(td.contiguous())
+    td["shared"][:] = -1
+    assert np.array_equal(queue.get()["shared"], X)
+
+
 def test_a_fork_shares_no_block_that_is_reused_and_leaks_none(store):
     code = """
         store = tensord.connect(sys.argv[1])

@@ -31,7 +31,7 @@ class Client:
         self.socket.connect(path)
         self.fds, self.blocks, self.segments = [], {}, {}
         if greet:
-            self.call("hello", 1)
+            self.call("hello", 2)
 
     def __enter__(self):
         return self
@@ -202,8 +202,8 @@ def test_segments_are_sealed(raw):
 
 def test_another_version_is_refused_by_name(store):
     with Client(store.socket, greet=False) as raw:
-        status, message = raw.attempt("hello", 2)
-        assert (status, "protocol 2" in message) == (E_PROTOCOL, True)
+        status, message = raw.attempt("hello", 1)
+        assert (status, "protocol 1" in message) == (E_PROTOCOL, True)
 
 
 @pytest.mark.parametrize(

@@ -425,7 +425,7 @@ def test_stop_refuses_until_all_is_saved(store, daemon, ctl, tmp_path):
 
 
 def test_nothing_is_accepted_behind_a_stop(daemon):
-    calls = [1, "hello", 1], [2, "stop", False], [3, "put", "late", "", [["dict", [], []]]]
+    calls = [1, "hello", 2], [2, "stop", False], [3, "put", "late", "", [["dict", [], []]]]
     with Socket(AF_UNIX) as raw:
         raw.connect(daemon.socket)
         raw.sendall(b"".join(struct.pack(">I", len(b)) + b for b in map(msgpack.packb, calls)))

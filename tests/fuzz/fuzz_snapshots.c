@@ -18,7 +18,7 @@ enum { PIECE = EXTENT_ALIGNMENT, MOST_SEED_BYTES = 4096 };
 // sealed; and a length to cut it to.
 #define OPTIONS "[true false false nil nil]"
 
-#define GET "[1 hello 1] [1 get a false 0 false] [1 list nil] "
+#define GET "[1 hello 2] [1 get a false 0 false] [1 list nil] "
 static const char *const uses[] = {
     [TENSORD_DICT] = GET "[1 derive [$t0] [[index [[int8 [2] nil <1 0 -1> 0 0]]]]] "
                          "[1 assign $t0 [0] [[int8 [] nil <1 1> 0 0]] $r0]",
