@@ -37,7 +37,7 @@ INLINE void prefetch_run(const char *at, int64_t width, int64_t bound, bool ragg
 INLINE void narrow_line(struct line line, int64_t bound, bool ragged) {
     int64_t width = ragged ? line.width : bound;
     if (!line.rows && !line.from_step && !ragged && bound <= 16) {
-        char value[16]; // in a register, since no store can change it
+        char value[128]; // in a register, since no store can change it
         memcpy(value, line.from, (size_t)bound);
 #pragma GCC unroll 8
         for (int64_t at = 0; at < line.count; at++)
