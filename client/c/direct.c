@@ -5,8 +5,9 @@
 
 // Beyond this a round trip no longer shows, and the daemon's workers share the CPUs out better.
 enum { MOST_BYTES = 32 << 20, MOST_COST = 256 << 20 };
-// Planning keeps the runtime waiting, and is wasted if the result turns out too large.
-enum { MOST_INDEX_BYTES = 4 << 20 };
+// Planning keeps the runtime waiting, takes heap that no budget guards here, and is wasted if the
+// result turns out too large.
+enum { MOST_INDEX_BYTES = 4 << 20, MOST_ENTRIES = 1 << 16 };
 
 // The writes to what a step reads, as the board has them at one moment.
 struct writes {
@@ -108,8 +109,12 @@ tensord_status derive_directly(tensord_store *store, const struct moment *source
     if (!store) return STATUS_DEFER;
     AUTO_FREE struct node **nodes = malloc(count * sizeof(struct node *));
     if (!nodes) return FAIL_NOMEM();
-    for (size_t at = 0; at < count; at++)
-        if (on_gpu(nodes[at] = sources[at].node)) return STATUS_DEFER;
+    int64_t entries = 0;
+    for (size_t at = 0; at < count; at++) {
+        nodes[at] = sources[at].node;
+        entries += node_weight(nodes[at]).entries;
+        if (on_gpu(nodes[at]) || entries > MOST_ENTRIES) return STATUS_DEFER;
+    }
     if (!locate_index(store, &step->index)) return STATUS_DEFER;
     TRY(board_ensure(store));
     int generation = store->generation;
