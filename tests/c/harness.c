@@ -3,6 +3,7 @@
 #include <dirent.h>
 #include <stdio.h>
 #include <string.h>
+#include <unistd.h>
 
 static _Thread_local uint64_t seed = 88172645463325252U;
 static int resources_before;
@@ -42,6 +43,9 @@ int remember_resources(void **state) {
 
 int compare_resources(void **state) {
     (void)state;
+    // A connection outlasts its store until the replies to what it had sent ahead have come.
+    for (int tries = 0; count_resources() > resources_before && tries < 10000; tries++)
+        usleep(1000);
     int leaked = count_resources() - resources_before;
     if (leaked) print_error("%d descriptors or mappings have leaked\n", leaked);
     return leaked;
