@@ -6,7 +6,9 @@ import signal
 import subprocess
 import sys
 import textwrap
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import astuple, dataclass
 from pathlib import Path
@@ -145,3 +147,21 @@ def output_of(code, *arguments, **popen):
         output, _ = process.communicate(timeout=4 * PATIENCE)
         assert process.returncode == 0, output
         return output.strip()
+
+
+@contextmanager
+def in_a_loop(action):
+    done = threading.Event()
+
+    def loop():
+        number = 0
+        while not done.is_set():
+            action(number := number + 1)
+
+    with ThreadPoolExecutor(1) as pool:
+        looping = pool.submit(loop)
+        try:
+            yield
+        finally:
+            done.set()
+        looping.result()

@@ -13,6 +13,7 @@ from support import (
     MIB,
     assert_clean_exit,
     freeze,
+    in_a_loop,
     output_of,
     python,
     start_daemon,
@@ -191,24 +192,6 @@ def assert_whole_while_changing(td, states=300):
             seen |= numbers
 
 
-@contextmanager
-def repeating(write):
-    stops = threading.Event()
-
-    def run():
-        number = 0
-        while not stops.is_set():
-            write(number := number + 1)
-
-    thread = threading.Thread(target=run)
-    thread.start()
-    try:
-        yield
-    finally:
-        stops.set()
-        thread.join()
-
-
 def zeros(rows):
     return {key: np.zeros((rows, 16), np.int64) for key in "ab"}
 
@@ -227,7 +210,7 @@ def test_another_clients_write_tears_no_copy(store, rows):
 
 def test_another_threads_private_write_tears_no_copy(store):
     td = store.tensordict(zeros(10_000), [10_000])
-    with repeating(lambda number: td.__setitem__(slice(None), number)):
+    with in_a_loop(lambda number: td.__setitem__(slice(None), number)):
         assert_whole_while_changing(td, 60)
 
 

@@ -10,8 +10,6 @@ import resource
 import signal
 import socket
 import struct
-import threading
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -22,7 +20,17 @@ import torch
 
 import arbitrary
 import tensord
-from support import MIB, PATIENCE, ROOT, freeze, output_of, python, used_becomes, wait_until
+from support import (
+    MIB,
+    PATIENCE,
+    ROOT,
+    freeze,
+    in_a_loop,
+    output_of,
+    python,
+    used_becomes,
+    wait_until,
+)
 from tensord._replay import REMOVERS, SAMPLERS
 from test_protocol import OK, Client, frame
 
@@ -318,24 +326,6 @@ def test_a_buffer_without_rows(store, path):
 
 
 # Saving beside other work
-
-
-@contextmanager
-def in_a_loop(action):
-    done = threading.Event()
-
-    def loop():
-        number = 0
-        while not done.is_set():
-            action(number := number + 1)
-
-    with ThreadPoolExecutor(1) as pool:
-        looping = pool.submit(loop)
-        try:
-            yield
-        finally:
-            done.set()
-        looping.result()
 
 
 def test_no_save_has_half_of_a_write(store, path):
