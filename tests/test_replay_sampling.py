@@ -10,7 +10,7 @@ import torch
 import tensord
 from confinement import SMALL_PAGES, memory_touched
 from replay_support import assert_in_proportion, numbered
-from support import MIB, assert_clean_exit, start_daemon
+from support import assert_clean_exit, start_daemon
 
 
 def counts_in(ids, rows):
@@ -59,26 +59,24 @@ def test_a_window_is_as_likely_as_its_first_row(store, length, pad):
 
 @pytest.mark.plain_build
 @pytest.mark.parametrize("sampler", ["uniform", "prioritized"])
-def test_a_window_touches_no_more_memory_in_a_larger_buffer(folder, sampler):
-    def touched_by_windows(capacity):
-        buffer = store.replay_buffer(None, capacity, sampler=sampler, seed=0)
-        buffer.extend({"done": np.arange(capacity) % 200 == 0})
+def test_a_window_makes_no_pass_over_the_rows(folder, sampler):
+    rows = 4_000_000
 
-        def add_and_sample():
-            buffer.extend({"done": np.zeros(8, bool)})
-            buffer.sample(4, length=64)
-
-        return [memory_touched(store.pid, add_and_sample) for _ in range(2)]
+    def add_and_sample():
+        buffer.extend({"done": np.zeros(8, bool)})
+        buffer.sample(4, length=64)
 
     daemon = start_daemon(f"{folder}/s", under=SMALL_PAGES)
     try:
         with tensord.connect(daemon.socket) as store:
-            _, small = touched_by_windows(10_000)
-            first, large = touched_by_windows(1_000_000)
+            buffer = store.replay_buffer(None, rows, sampler=sampler, seed=0)
+            buffer.extend({"done": np.arange(rows) % 200 == 0})
+            first, second = (memory_touched(store.pid, add_and_sample) for _ in range(2))
     finally:
         assert_clean_exit(daemon)
-    assert first > 16 * MIB  # a length's first use does pass over the rows
-    assert large < small + MIB / 2
+    assert first > 16 * rows  # a length's first use does make one
+    # Any pass reads a byte a row or more. The rest is the pages around each window, and the stack.
+    assert second < rows / 2
 
 
 def test_a_late_update_is_ignored_and_counted(store):
