@@ -45,6 +45,11 @@ def is_running(pid):
         return False
 
 
+def calls(store, name):
+    """How often the daemon has served that operation."""
+    return sum(each["calls"] for each in store.stats()["operations"] if each["name"] == name)
+
+
 def freeze(process):
     """Returns once the child has stopped, which is some time after the signal is sent."""
     process.send_signal(signal.SIGSTOP)

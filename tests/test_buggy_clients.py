@@ -16,7 +16,7 @@ import msgpack
 import numpy as np
 import pytest
 
-from support import MIB, wait_until
+from support import MIB, calls, wait_until
 from test_protocol import E_INDEX, E_LIMIT, E_PROTOCOL, OK, Client, LaneClient, frame, inline
 
 ROWS = 4096
@@ -271,10 +271,6 @@ def wide_tree():
     return {f"{number:01000}": np.zeros(0) for number in range(1000)}
 
 
-def calls_of(store, operation):
-    return sum(each["calls"] for each in store.stats()["operations"] if each["name"] == operation)
-
-
 @pytest.mark.plain_build
 @pytest.mark.parametrize("kind", [Client, LaneClient])
 def test_replies_that_are_never_read_are_not_piled_up(store, daemon, witness, kind):
@@ -287,10 +283,10 @@ def test_replies_that_are_never_read_are_not_piled_up(store, daemon, witness, ki
         else:
             for _ in range(100):
                 raw.send_by_lane(*request)
-        wait_until(lambda: calls_of(store, "get"))
+        wait_until(lambda: calls(store, "get"))
         for _ in range(200):
             witness.check()
-        assert calls_of(store, "get") < 10
+        assert calls(store, "get") < 10
         assert heap_of(daemon) - before < 32 * MIB
 
 

@@ -17,7 +17,7 @@ import pytest
 
 import tensord
 from confinement import status_bytes
-from support import MIB, PATIENCE, assert_clean_exit, start_daemon, wait_until
+from support import MIB, PATIENCE, assert_clean_exit, calls, start_daemon, wait_until
 from test_protocol import E_LIMIT, OK, Client, frame, inline, tree_of
 
 pytestmark = pytest.mark.plain_build
@@ -293,13 +293,10 @@ def test_unread_replies(store):
 
 @capped()
 def test_unreceived_descriptors(store):
-    def calls():
-        return sum(each["calls"] for each in store.stats()["operations"] if each["name"] == "board")
-
     with Client(store.socket) as raw:
         for _ in range(33):
             raw.send(1, "board")
-        wait_until(lambda: calls() == 33)
+        wait_until(lambda: calls(store, "board") == 33)
         replies = [raw.reply() for _ in range(33)]
         assert [status for status, _ in replies] == [OK] * 32 + [E_LIMIT]
         assert "read earlier replies" in replies[-1][1]

@@ -180,6 +180,17 @@ def test_a_leaf_is_filled_with_a_bare_number(store, raw):
     assert td["x"].tolist() == [-0.25] * 3
 
 
+def test_a_run_of_small_writes_does_not_hold_up_the_loop(store, raw):
+    td = store.put("x", {"x": np.zeros(2**18)}, [2**18])
+    *_, (_, leaf) = raw.call("get", "x", False, 0, False)
+    requests = [(1, "assign", [leaf], [], [number], None) for number in range(40)]
+    requests.append((2, "contains", "x"))
+    raw.socket.sendall(b"".join(frame(msgpack.packb(request)) for request in requests))
+    replies = [raw.reply() for _ in requests]
+    assert 0 < replies.index((OK, True)) < 20  # the rest have gone to workers
+    assert (td["x"] == 39).all()
+
+
 def test_the_encoding_is_pinned(raw):
     raw.socket.sendall(bytes.fromhex("0000000c 93 07 a8 636f6e7461696e73 a0".replace(" ", "")))
     assert raw.read(9).hex() == "00000005" + "940700c290"
