@@ -69,7 +69,6 @@ static int serve(struct connection *connection) {
         if (status) connection_dismiss(connection, status);
         // In a crowd the client sleeps, and one wake-up does for all that it has sent ahead.
         if (!connection->server->census.is_crowded) channel_flush(channel);
-        shelves_make_way(connection->server);
         waiters_wake(connection->server);
     }
     channel_flush(channel);

@@ -7,10 +7,7 @@
 #include "shm/host.h"
 #include "shm/ring.h"
 
-enum {
-    SHARE_FROM = 3 << 19, // bytes; less is copied before a helper has woken
-    FEW_WORKERS = 4,      // with more CPUs than this, one is likely to be idle
-};
+enum { FEW_WORKERS = 4 }; // with more CPUs than this, one is likely to be idle
 
 struct worker {
     struct crew *crew;
@@ -121,9 +118,9 @@ static void *work(void *argument) {
 }
 
 tensord_status crew_start(struct crew *crew, int size, void (*on_finished)(struct crew *crew)) {
-    *crew = (struct crew){{run_calmly, SHARE_FROM},  {run_urgently, SHARE_FROM},
-                          PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER,
-                          PTHREAD_COND_INITIALIZER,  .on_finished = on_finished};
+    *crew = (struct crew){{run_calmly, DAEMON_SHARES_FROM}, {run_urgently, DAEMON_SHARES_FROM},
+                          PTHREAD_MUTEX_INITIALIZER,        PTHREAD_COND_INITIALIZER,
+                          PTHREAD_COND_INITIALIZER,         .on_finished = on_finished};
     link_init(&crew->queued);
     link_init(&crew->loops);
     link_init(&crew->finished);

@@ -177,8 +177,6 @@ static tensord_status dispatch(struct connection *connection, struct reader fiel
         !channel_take_fd(&connection->channel, &fd))
         close(fd);
     if (is_ignored) return TENSORD_OK;
-    // These take any amount of memory on the loop thread.
-    if (op == OP_REPLAY || op == OP_WRITER || op == OP_RESTORE) shelves_clear(connection->server);
     reply_begin(&request, connection, id, timing_from_now(op));
     tensord_status status = heap_admit(request.server, request.timing);
     reply_end(&request, status ? status : handlers[op](&request));

@@ -120,6 +120,7 @@ static tensord_status start(struct server *server) {
     struct pool *pool = NULL;
     TRY(pool_new(options->memory, &pool));
     server->pools[TENSORD_CPU] = pool;
+    pool_set_reclaimer(pool, shelves_reclaim, server);
     TRY(start_handles(server));
     TRY(crew_start(&server->crew, options->threads, announce_chore));
     struct listener *listener = &server->listener;

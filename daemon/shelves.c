@@ -2,10 +2,7 @@
 
 #include "daemon/request.h"
 
-enum {
-    CLEAR_AFTER_MS = 500,
-    AMPLE_BYTES = 64 << 20, // more than a request takes without going to a worker
-};
+enum { CLEAR_AFTER_MS = 500 };
 
 static void clear_shelf(struct connection *connection) {
     struct shelf *shelf = connection->channel.shelf;
@@ -21,10 +18,11 @@ void shelves_clear(struct server *server) {
     LIST_EACH(&server->shelves.watched) clear_shelf(CONTAINER_OF(link, struct connection, watched));
 }
 
-void shelves_make_way(struct server *server) {
-    if (link_is_alone(&server->shelves.watched)) return;
-    struct pool_usage usage = pool_usage(server->pools[TENSORD_CPU]);
-    if (usage.limit - usage.used < AMPLE_BYTES) shelves_clear(server);
+bool shelves_reclaim(void *context) {
+    struct server *server = context;
+    bool has_any = !link_is_alone(&server->shelves.watched);
+    shelves_clear(server);
+    return has_any;
 }
 
 void shelf_count_rows(struct connection *connection) {

@@ -14,7 +14,7 @@ struct shelves {
 };
 
 void shelves_clear(struct server *server);
-// Clears them if a request that runs on the loop thread could otherwise find the store full.
-void shelves_make_way(struct server *server);
+// The host pool's reclaimer, whose context is the server.
+bool shelves_reclaim(void *context);
 // Adds the rows that a client has gathered itself to the meters.
 void shelf_count_rows(struct connection *connection);

@@ -17,8 +17,6 @@ enum {
     TILE_RUNS = 128,             // whose cache lines stay in the first level
 };
 
-static int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
-
 // A job's loops, or a share of them.
 struct nest {
     const struct job *job;

@@ -7,6 +7,9 @@
 // A helper that is running ends its last part within this, sooner than a sleep and a wake-up would.
 enum { LAST_PART_NANOSECONDS = 50000 };
 
+// The daemon copies fewer bytes on one thread, since that is over before a helper has woken.
+enum { DAEMON_SHARES_FROM = 3 << 19 };
+
 typedef void part_function(void *context, int64_t part);
 
 // Runs parts 0 to `count - 1`, in any order, and returns when all have run.

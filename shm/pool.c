@@ -27,6 +27,9 @@ struct pool {
     int64_t granularity; // of a segment's size
     struct segment *segments;
     struct gaps gaps;
+    reclaimer *reclaim;
+    void *reclaim_context;
+    pthread_t reclaiming_thread;
 };
 
 static void give_back(struct pool *pool, struct block *block) {
@@ -67,9 +70,9 @@ struct block *block_of(struct storage *storage) {
 // The size of a segment that many blocks will share.
 static int64_t slab_size(const struct pool *pool) {
     int64_t size = pool->mapped / (pool->device ? 16 : 4);
-    int64_t least = pool->device ? MIN_GPU_SEGMENT : MIN_SEGMENT;
-    if (pool->device && least > pool->usage.limit / 16) least = pool->usage.limit / 16 + 1;
-    return round_up_to(size > least ? size : least, pool->granularity);
+    int64_t smallest =
+        pool->device ? least(MIN_GPU_SEGMENT, pool->usage.limit / 16 + 1) : MIN_SEGMENT;
+    return round_up_to(size > smallest ? size : smallest, pool->granularity);
 }
 
 static tensord_status add_segment(struct pool *pool, int64_t size, struct block **whole) {
@@ -217,19 +220,19 @@ static tensord_status check_budget(const struct pool *pool, int64_t asked) {
                 pool->device ? "gpu_memory= or --gpu-memory" : "memory= or --memory");
 }
 
-static int64_t rounded(int64_t size) { return round_up_to(size, alignment_of(size)); }
+int64_t pool_block_size(int64_t size) { return round_up_to(size, alignment_of(size)); }
 
 static tensord_status take_all(struct pool *pool, int count, const int64_t *sizes, bool may_wait,
                                struct storage **blocks, int64_t *fresh) {
     int64_t asked = 0;
     for (int at = 0; at < count; at++)
-        if (__builtin_add_overflow(asked, rounded(sizes[at]), &asked)) asked = INT64_MAX;
+        if (__builtin_add_overflow(asked, pool_block_size(sizes[at]), &asked)) asked = INT64_MAX;
     TRY(check_budget(pool, asked));
     tensord_status status = TENSORD_OK;
     struct lack lack = {0};
     int taken = 0;
     while (taken < count &&
-           !(status = take(pool, rounded(sizes[taken]), may_wait, &blocks[taken], &lack)))
+           !(status = take(pool, pool_block_size(sizes[taken]), may_wait, &blocks[taken], &lack)))
         taken++;
     if (!status && (lack.pages || lack.holes)) status = check_available(pool, asked, lack.holes, 0);
     for (int at = 0; lack.holes && !status && at < count; at++)
@@ -239,6 +242,15 @@ static tensord_status take_all(struct pool *pool, int count, const int64_t *size
     while (taken) give_back(pool, (struct block *)blocks[--taken]);
     trim(pool, 0, 1); // closes segments that were opened in vain
     return status;
+}
+
+// With the lock held, which it lets go of meanwhile. Says whether to try again.
+static bool reclaim(struct pool *pool) {
+    if (!pool->reclaim || !pthread_equal(pool->reclaiming_thread, pthread_self())) return false;
+    pthread_mutex_unlock(&pool->lock);
+    bool has_freed = pool->reclaim(pool->reclaim_context);
+    pthread_mutex_lock(&pool->lock);
+    return has_freed;
 }
 
 struct population {
@@ -262,6 +274,8 @@ tensord_status pool_allocate(struct pool *pool, int count, const int64_t *sizes,
     struct population population = {0};
     pthread_mutex_lock(&pool->lock);
     tensord_status status = take_all(pool, count, sizes, runner, blocks, &fresh);
+    if (status == TENSORD_E_FULL && reclaim(pool))
+        status = take_all(pool, count, sizes, runner, blocks, &fresh);
     if (!status && fresh) population.runs = malloc((size_t)fresh * sizeof *population.runs);
     if (population.runs) run_count = page_runs_list(blocks, count, population.runs);
     pthread_mutex_unlock(&pool->lock);
@@ -275,6 +289,11 @@ tensord_status pool_allocate(struct pool *pool, int count, const int64_t *sizes,
     return status;
 }
 
+static tensord_status check_charge(struct pool *pool, int64_t more) {
+    TRY(check_budget(pool, more));
+    return more > 0 ? check_available(pool, more, 0, more) : TENSORD_OK;
+}
+
 tensord_status pool_charge(struct pool *pool, int64_t bytes, struct storage **charge) {
     if (!*charge) {
         struct charge *made = malloc(sizeof *made);
@@ -284,8 +303,8 @@ tensord_status pool_charge(struct pool *pool, int64_t bytes, struct storage **ch
     }
     int64_t more = bytes - (*charge)->size;
     pthread_mutex_lock(&pool->lock);
-    tensord_status status = check_budget(pool, more);
-    if (!status && more > 0) status = check_available(pool, more, 0, more);
+    tensord_status status = check_charge(pool, more);
+    if (status && reclaim(pool)) status = check_charge(pool, more);
     if (!status) set_charge(pool, *charge, bytes);
     pthread_mutex_unlock(&pool->lock);
     return status;
@@ -321,6 +340,20 @@ void pool_raise_limit(struct pool *pool, int64_t limit) {
     pthread_mutex_lock(&pool->lock);
     if (limit > pool->usage.limit) pool->usage.limit = limit;
     pthread_mutex_unlock(&pool->lock);
+}
+
+void pool_set_reclaimer(struct pool *pool, reclaimer *function, void *context) {
+    pool->reclaim = function;
+    pool->reclaim_context = context;
+    pool->reclaiming_thread = pthread_self();
+}
+
+bool pool_has_room(struct pool *pool, int64_t bytes) {
+    pthread_mutex_lock(&pool->lock);
+    if (bytes > pool->usage.limit - pool->usage.used) reclaim(pool);
+    bool has_room = bytes <= pool->usage.limit - pool->usage.used;
+    pthread_mutex_unlock(&pool->lock);
+    return has_room;
 }
 
 struct pool_usage pool_usage(struct pool *pool) {

@@ -20,6 +20,15 @@ void pool_free(struct pool *pool);
 void pool_raise_limit(struct pool *pool, int64_t limit);
 struct pool_usage pool_usage(struct pool *pool);
 
+// Frees blocks that nobody needs, and says whether there were any.
+typedef bool reclaimer(void *context);
+// From now on the pool calls it before refusing this thread anything. Other threads are refused.
+void pool_set_reclaimer(struct pool *pool, reclaimer *function, void *context);
+// Within the budget.
+bool pool_has_room(struct pool *pool, int64_t bytes);
+// What a block takes that is asked for with this size.
+int64_t pool_block_size(int64_t size);
+
 // All of the blocks or none, each with one reference and stale contents. One of a page or more has
 // whole pages, so that it can be pinned. Without a runner, a GPU's pool gives STATUS_DEFER rather
 // than wait for the driver.

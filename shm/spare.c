@@ -5,6 +5,7 @@
 #include <sys/resource.h>
 
 #include "shm/host.h"
+#include "tensor/layout.h"
 
 // Left beyond the fence, for what the kernel takes on the process's behalf.
 #define MARGIN (INT64_C(8) << 20)
@@ -16,8 +17,6 @@ static bool has_fence;
 static struct rlimit given;
 
 void spare_raise_fence(void) { has_fence = !getrlimit(RLIMIT_DATA, &given); }
-
-static int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 
 static int64_t left_under(rlim_t limit, int64_t taken) {
     return limit > INT64_MAX ? INT64_MAX : (int64_t)limit - taken;

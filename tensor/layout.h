@@ -6,6 +6,8 @@
 // Bounds every element count and stride, so that multiplying by an item size cannot overflow.
 #define MAX_ELEMENTS (INT64_C(1) << 56)
 
+static inline int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+
 struct shape {
     int ndim;
     int64_t sizes[TENSORD_MAX_DIMS];

@@ -12,6 +12,7 @@ import tensord
 from support import (
     MIB,
     assert_clean_exit,
+    calls,
     freeze,
     in_a_loop,
     output_of,
@@ -31,10 +32,6 @@ COPIES = {
     "stack": (lambda td: tensord.stack(td.split(1024)), lambda x: x.reshape(4, 1024, -1)),
     "cat": (lambda td: tensord.cat([td[9:], td[:9]]), lambda x: np.roll(x, -9, 0)),
 }
-
-
-def calls(store, name):
-    return sum(each["calls"] for each in store.stats()["operations"] if each["name"] == name)
 
 
 def address(td):
@@ -165,6 +162,29 @@ def test_a_write_that_must_copy_its_source_finds_the_room_too():
         td[np.arange(30)]
         td[1:] = td[:-1]
         assert td["x"][:, -1].tolist() == [0, *range(119)]
+
+
+def drop_all_that_is_free(store):
+    stats = store.stats()
+    store.tensordict({"x": np.ones(stats["limit_bytes"] - stats["used_bytes"] - 2**16, np.uint8)})
+
+
+def test_a_new_window_length_finds_the_room_too():
+    with tensord.launch(memory="32MiB") as store:
+        buffer = store.replay_buffer(None, 100_000)
+        buffer.extend({"n": np.arange(9), "done": np.zeros(9, bool)})
+        drop_all_that_is_free(store)
+        assert buffer.sample(1, length=9)["n"].tolist() == [list(range(9))]
+
+
+def test_a_buffer_evicts_no_row_for_what_was_dropped():
+    with tensord.launch(memory="32MiB") as store:
+        buffer = store.replay_buffer(None, 100, frame_stack={"obs": 4})
+        rows = np.arange(400).repeat(1000).reshape(100, -1)  # no two frames are alike
+        buffer.add({"obs": rows[0]})
+        drop_all_that_is_free(store)
+        buffer.extend({"obs": rows[1:]})
+        assert np.array_equal(buffer.rows()["obs"], rows)
 
 
 def test_a_result_takes_no_more_for_what_was_dropped_before(store):

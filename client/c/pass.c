@@ -3,9 +3,8 @@
 #include "client/c/derive.h"
 #include "client/c/intake.h"
 #include "client/c/loader.h"
+#include "shm/parallel.h"
 #include "tensor/edit.h"
-
-enum { HELP_BELOW = 3 << 19 }; // bytes in a batch; from there the daemon uses several threads
 
 struct pass {
     tensord_stream stream;
@@ -192,7 +191,7 @@ static tensord_status prepare_to_work_ahead(struct pass *pass) {
     pass->stream.ahead = pass->stream.most_ahead;
     const struct destination *to = &pass->stream.destination;
     pass->stream.helps =
-        !pass->maker.order && survey.batch_bytes < HELP_BELOW && !to->moves && !to->pins;
+        !pass->maker.order && survey.batch_bytes < DAEMON_SHARES_FROM && !to->moves && !to->pins;
     pass->stream.reuses_staging = !pass->maker.order;
     return TENSORD_OK;
 }

@@ -1,7 +1,7 @@
 #include "client/c/shelf.h"
 
 #include "client/c/wait.h"
-#include "shm/host.h"
+#include "shm/pool.h"
 
 enum { SHELF_BYTES = 32 << 20, NOTICE_BYTES = 64 };
 
@@ -52,19 +52,13 @@ bool shelf_put(struct held_block *block) {
     return true;
 }
 
-// No more than the pool would round it up to, since the result may be kept for good.
-static bool fits(int64_t block_size, int64_t size) {
-    int64_t slack = size < host_page_size() ? LEAF_ALIGNMENT : host_page_size();
-    return block_size >= size && block_size - size < slack;
-}
-
 // By address, so that in a loop each leaf gets the block that it had before, in whichever order
 // they were dropped. Its parts are then in the caches of the CPUs that will write them.
 static int find_lowest(const struct shelved *shelved, int64_t size) {
     int lowest = -1;
     for (int at = 0; at < shelved->count; at++) {
         const struct storage *block = &shelved->blocks[at]->storage;
-        if (fits(block->size, size) &&
+        if (block->size == size &&
             (lowest < 0 ||
              (uintptr_t)block->data < (uintptr_t)shelved->blocks[lowest]->storage.data))
             lowest = at;
@@ -72,9 +66,10 @@ static int find_lowest(const struct shelved *shelved, int64_t size) {
     return lowest;
 }
 
+// None that is larger than the pool would give, since the result may be kept for good.
 struct held_block *shelf_take(tensord_store *store, int64_t size) {
     struct held_block *block = NULL;
-    for (int at; (at = find_lowest(&store->shelved, size)) >= 0;)
+    for (int at; (at = find_lowest(&store->shelved, pool_block_size(size))) >= 0;)
         if (take_back(store, at, &block)) return block;
     return NULL;
 }

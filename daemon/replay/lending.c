@@ -4,8 +4,6 @@
 enum { LENT_SHARE = 8, MOST_LENT_BYTES = 64 << 20, LEAST_LENT_BYTES = 128 << 10 };
 enum { INSERTED_AT_ONCE = 256, PREFETCHED_ROWS = 16 };
 
-static int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
-
 // Those that neither a full buffer nor a copy needs. Cell 0 pads, and one more is always spare.
 static int64_t lendable(const struct table *table) {
     const struct cells *cells = &table->groups[0];

@@ -146,10 +146,8 @@ void table_addresses(const struct table *table, int64_t group, int64_t count, co
 
 bool table_may_grow(const struct table *table, int64_t group) {
     const struct cells *cells = &table->groups[group];
-    struct pool_usage usage = pool_usage(table->pool);
-    int64_t share = usage.limit / HEADROOM_SHARE;
-    int64_t headroom = share < MOST_HEADROOM ? share : MOST_HEADROOM;
-    return cells->more_count * cells->width <= usage.limit - usage.used - headroom;
+    int64_t headroom = least(pool_usage(table->pool).limit / HEADROOM_SHARE, MOST_HEADROOM);
+    return pool_has_room(table->pool, cells->more_count * cells->width + headroom);
 }
 
 static cell_id next_to_go(const struct table *table) {
@@ -180,8 +178,8 @@ tensord_status table_claim_frames(struct table *table, int64_t environments) {
     for (int group = 1; group < packing->group_count && environments > 0; group++) {
         struct cells *cells = &table->groups[group];
         int64_t lacking = cells->claimed + packing->frame_count + 1 - cells->count;
-        struct pool_usage usage = pool_usage(table->pool);
-        if (lacking > (usage.limit - usage.used) / cells->width)
+        if (lacking > INT64_MAX / cells->width ||
+            !pool_has_room(table->pool, lacking * cells->width))
             return FAIL(TENSORD_E_FULL,
                         "the store has no room for the latest frames of %" PRId64
                         " more environments",

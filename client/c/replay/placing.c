@@ -13,8 +13,6 @@ enum {
     PART_BYTES = 2014 * CACHE_LINE,
 };
 
-static int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
-
 // Some bytes of some rows, and where the first of those rows starts.
 struct area {
     int64_t first, count;
