@@ -10,7 +10,7 @@ import pytest
 
 import tensord
 from replay_support import FORK, forked
-from support import MIB, PATIENCE, wait_until
+from support import MIB, PATIENCE, calls, wait_until
 
 SMALL = 8 << 10  # bytes in a call that goes through the ring
 
@@ -168,6 +168,21 @@ def test_what_writers_may_keep_is_bounded_and_comes_back_when_they_die(store):
         assert buffer.stats()["bytes"] <= sized * 9 / 8 + MIB / 2
     wait_until(fills_cells_itself)
     assert (buffer.rows()["a"] == 1).all()
+
+
+def test_only_a_writer_that_is_alone_gets_more_than_a_portion(store):
+    row = {"a": np.ones(2 * MIB, np.uint8)}
+    buffer = store.replay_buffer(None, 120, row)
+
+    def asks_for(writer, rows):
+        before = calls(store, "cells")
+        for _ in range(rows):
+            writer.add(row)
+        return calls(store, "cells") - before
+
+    first, second = buffer.writer(), buffer.writer()
+    assert asks_for(first, 7) == 1  # and keeps one cell
+    assert asks_for(second, 8) == 4
 
 
 def test_a_buffer_that_fills_its_store_takes_large_adds_without_growing():

@@ -2,6 +2,8 @@
 
 // What all writers together may have of a buffer's cells, and the least that pays for a round trip.
 enum { LENT_SHARE = 8, MOST_LENT_BYTES = 64 << 20, LEAST_LENT_BYTES = 128 << 10 };
+// What a writer gets at a time while another has cells too, so that many can have some.
+enum { PORTION_BYTES = 4 << 20 };
 enum { INSERTED_AT_ONCE = 256, PREFETCHED_ROWS = 16 };
 
 // Those that neither a full buffer nor a copy needs. Cell 0 pads, and one more is always spare.
@@ -14,6 +16,7 @@ int64_t lend_cells(struct table *table, int64_t count, cell_id *cells) {
     struct cells *own = &table->groups[0];
     int64_t most = least(table->settings.capacity / LENT_SHARE + 1, MOST_LENT_BYTES / own->width);
     int64_t fewest = least(count, (LEAST_LENT_BYTES - 1) / own->width + 1);
+    if (table->lent) count = least(count, (PORTION_BYTES - 1) / own->width + 1);
     count = least(count, most - table->lent);
     // In a store that is nearly full, samples need the spare cells.
     if (count < fewest || table->packing.frame_count || !table_may_grow(table, 0)) return 0;

@@ -3,8 +3,9 @@
 
 enum {
     LEAST_CALL_BYTES = 16 << 10, // less is cheaper through the ring
-    LEAST_ASKED_BYTES = 4
-        << 20, // so that small calls share a round trip; a writer may keep as much
+    // A round trip also puts the helper threads to sleep, so several calls share one.
+    CALLS_ASKED_FOR = 8,
+    LEAST_ASKED_BYTES = 4 << 20,
     MOST_ASKED_BYTES = 16 << 20,
     SHY_CALLS = 64,
 };
@@ -43,9 +44,10 @@ bool stock_pays(tensord_writer *writer, int64_t rows) {
 }
 
 static int64_t cells_to_ask(int64_t rows, int64_t width) {
-    int64_t count = rows > LEAST_ASKED_BYTES / width ? rows : LEAST_ASKED_BYTES / width;
-    if (count > MOST_ASKED_BYTES / width) count = MOST_ASKED_BYTES / width;
-    return count < 1 ? 1 : count < MAX_LENT_AT_ONCE ? count : MAX_LENT_AT_ONCE;
+    int64_t count = CALLS_ASKED_FOR * least(rows, MAX_LENT_AT_ONCE);
+    if (count < LEAST_ASKED_BYTES / width) count = LEAST_ASKED_BYTES / width;
+    count = least(least(count, MOST_ASKED_BYTES / width), MAX_LENT_AT_ONCE);
+    return count ? count : 1;
 }
 
 // The ring needs nothing more, so a lack of anything is no failure.
