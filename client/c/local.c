@@ -84,10 +84,9 @@ tensord_status local_place(tensord_store *store, struct plan *plan, bool host_on
 }
 
 static void run_on_cpu(const struct plan *plan) {
-    bool pauses = plan->cost >= QUICK_COST && plan->jobs.first;
-    void *paused = pauses ? runtime_pause() : NULL;
+    void *paused = runtime_pause_for(plan->jobs.first ? plan->cost : 0);
     kernel_run(plan, &transient_threads);
-    if (pauses) runtime_resume(paused);
+    runtime_resume(paused);
 }
 
 // Ends at once, since the other side is the CPU's to read or reuse.

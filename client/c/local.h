@@ -5,9 +5,6 @@
 #include "client/c/value.h"
 #include "shm/kernel.h"
 
-// A copy that costs less is over before the runtime could use the time.
-enum { QUICK_COST = 1 << 20 };
-
 // A plan for `store`, whose planner may look at device memory.
 struct plan local_plan(tensord_store *store);
 

@@ -2,7 +2,11 @@
 #include "client/c/store.h"
 #include "shm/host.h"
 
+// A copy that costs less is over before the runtime could use the time.
+enum { QUICK_COST = 1 << 20 };
+
 static tensord_hooks hooks;
+static char not_paused; // its address is no hook's result
 static _Thread_local double timeout = -1;
 static _Thread_local void *own_stream;
 
@@ -18,8 +22,10 @@ void tensord_set_hooks(const tensord_hooks *given) { hooks = *given; }
 
 void *runtime_pause(void) { return hooks.pause ? hooks.pause() : NULL; }
 
+void *runtime_pause_for(int64_t cost) { return cost < QUICK_COST ? &not_paused : runtime_pause(); }
+
 void runtime_resume(void *paused) {
-    if (hooks.resume) hooks.resume(paused);
+    if (paused != &not_paused && hooks.resume) hooks.resume(paused);
 }
 
 bool runtime_interrupted(void) { return hooks.interrupted && hooks.interrupted(); }

@@ -30,13 +30,15 @@ tensord_status store_check_alive(tensord_store *store) {
     return store->failure ? FAIL(store->failure, "%s", store->failure_message) : TENSORD_OK;
 }
 
-bool store_seems_served(tensord_store *store) {
-    if (store->closed || store->failure) return false;
-    int64_t now = host_now();
-    if (now - store->served_at < TRUSTED_NANOSECONDS) return true;
-    if (poll(&(struct pollfd){store->channel.socket, POLLRDHUP, 0}, 1, 0) > 0) return false;
+bool store_has_hung_up(tensord_store *store, int64_t now) {
+    if (now - store->served_at < TRUSTED_NANOSECONDS) return false;
+    if (poll(&(struct pollfd){store->channel.socket, POLLRDHUP, 0}, 1, 0) > 0) return true;
     store->served_at = now;
-    return true;
+    return false;
+}
+
+bool store_seems_served(tensord_store *store) {
+    return !store->closed && !store->failure && !store_has_hung_up(store, host_now());
 }
 
 void hold_release_locked(tensord_store *store, uint64_t id, uint64_t epoch) {

@@ -59,7 +59,7 @@ struct tensord_store {
     struct buffer overdue; // ids whose release could not be queued; it has room for them all
     bool writing; // a thread is writing to private blocks, which requests must not see half done
     int readers;  // threads that are copying by themselves, and must not see one either
-    int64_t served_at; // when the daemon was last known to be there
+    _Atomic int64_t served_at; // when the daemon was last known to be there
 
     struct shelved shelved;
     struct reaper reaper;
@@ -98,8 +98,9 @@ void store_fail(tensord_store *store, tensord_status status);
 
 // For calls that need no reply: fails if the store is closed, or its daemon is known to have gone.
 tensord_status store_check_alive(tensord_store *store);
-// With the lock held: likewise, but looks at the socket now and then. The next request says why
-// not.
+// Looks at the socket, unless it did a short while before `now`.
+bool store_has_hung_up(tensord_store *store, int64_t now);
+// Both of those. The next request says why not.
 bool store_seems_served(tensord_store *store);
 
 static inline struct hold *hold_ref(struct hold *hold) {
@@ -115,6 +116,8 @@ void fork_unwatch(tensord_store *store);
 
 // Brackets a sleep or a long copy, for the hooks.
 void *runtime_pause(void);
+// Only if a copy of that cost is long. runtime_resume follows either way.
+void *runtime_pause_for(int64_t cost);
 void runtime_resume(void *paused);
 bool runtime_interrupted(void);
 // Not while paused.

@@ -53,11 +53,10 @@ static tensord_status write_privately(const struct write *write) {
     tensord_status status =
         assign_plan(write->target.node, write->index, write->source.node, &plan, &overlaps);
     if (!status && overlaps) status = STATUS_DEFER;
-    bool pauses = !status && plan.cost >= QUICK_COST;
-    void *paused = pauses ? runtime_pause() : NULL;
+    void *paused = runtime_pause_for(status ? 0 : plan.cost);
     if (!status) kernel_run(&plan, &transient_threads);
     end_private(write->value->store);
-    if (pauses) runtime_resume(paused);
+    runtime_resume(paused);
     return status;
 }
 

@@ -1,7 +1,6 @@
 #include "client/c/replay/writer.h"
 
 #include <inttypes.h>
-#include <poll.h>
 
 #include "client/c/local.h"
 #include "client/c/rows.h"
@@ -10,7 +9,7 @@
 
 enum { SMALL_ENTRY = 512 };
 // A ring is filled a piece at a time, and the daemon told of each, so that the two work at once.
-enum { PIECES = 4, POLL_NANOSECONDS = 50000, CHECK_NANOSECONDS = 10000000 };
+enum { PIECES = 4, POLL_NANOSECONDS = 50000 };
 enum { MOST_PIECE_ROWS = 1024 };
 
 tensord_status tensord_writer_open(tensord_replay *replay, int64_t environments,
@@ -213,18 +212,11 @@ static int64_t fill_run(const tensord_writer *writer, const struct steps *steps,
 }
 
 // The daemon says that it stops before its last look, so a row for which this succeeds has been
-// seen. One that is killed cannot, and looking at the socket costs more than an add, so that is
-// rare.
+// seen. One that is killed cannot.
 static tensord_status check_heard(tensord_writer *writer) {
     tensord_store *store = writer->replay->store;
-    bool has_gone = writer->ring->is_closed;
-    if (writer->filled_at - writer->checked_at > CHECK_NANOSECONDS) {
-        has_gone |= poll(&(struct pollfd){store->channel.socket, POLLRDHUP, 0}, 1, 0) > 0;
-        if (!has_gone) writer->checked_at = writer->filled_at;
-    }
-    return has_gone
-               ? FAIL(TENSORD_E_DISCONNECTED, "the daemon at %s has gone", QUOTED(store->socket))
-               : TENSORD_OK;
+    if (!writer->ring->is_closed && !store_has_hung_up(store, writer->filled_at)) return TENSORD_OK;
+    return FAIL(TENSORD_E_DISCONNECTED, "the daemon at %s has gone", QUOTED(store->socket));
 }
 
 // These two write a piece of the `rows` from `first` on, and give its `count`.
@@ -233,10 +225,9 @@ static tensord_status write_to_ring(tensord_writer *writer, const struct steps *
                                     int64_t first, int64_t rows, int64_t *count) {
     struct packer *packer = &writer->packer;
     TRY(await_room(writer, rows, count));
-    bool pauses = *count * packer->geometry.entry_bytes >= QUICK_COST;
-    void *paused = pauses ? runtime_pause() : NULL;
+    void *paused = runtime_pause_for(*count * packer->geometry.entry_bytes);
     fill_entries(writer, steps, first, *count);
-    if (pauses) runtime_resume(paused);
+    runtime_resume(paused);
     tensord_status status =
         packer->on_gpu && steps->leaves
             ? writer_upload(writer, steps->leaves, steps->shape.ndim, first, *count)
@@ -255,10 +246,9 @@ static tensord_status write_to_stock(tensord_writer *writer, const struct steps 
     struct stock *stock = &writer->stock;
     *count = rows < stock->count ? rows : stock->count;
     if (*count > MOST_PIECE_ROWS) *count = MOST_PIECE_ROWS;
-    bool pauses = *count * writer->packer.packing->widths[0] >= QUICK_COST;
-    void *paused = pauses ? runtime_pause() : NULL;
+    void *paused = runtime_pause_for(*count * writer->packer.packing->widths[0]);
     packer_place(&writer->packer, first, *count, stock->memory, stock->addresses);
-    if (pauses) runtime_resume(paused);
+    runtime_resume(paused);
     uint8_t flags[MOST_PIECE_ROWS];
     flag_steps(writer, steps, first, *count, flags);
     for (int64_t done = 0; done < *count;) {

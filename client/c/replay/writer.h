@@ -24,7 +24,7 @@ struct tensord_writer {
     struct packer packer;
     uint64_t written, read, nudged; // `read` as last seen, and `written` as of the last nudge
     int64_t slot;                   // of the entry at `written`
-    int64_t filled_at, checked_at;
+    int64_t filled_at;
     int64_t unheard;    // rows since the last nudge
     bool has_zeroed;    // on a GPU: the cells that pad
     struct stock stock; // on the host: those that are yet to be used
