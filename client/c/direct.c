@@ -41,13 +41,17 @@ static struct writes writes_to(tensord_store *store, const struct node_list *sou
 // The planner reads an index where it is. One that lies in the store can be written to as well.
 static bool locate_index(tensord_store *store, const struct index *index) {
     int64_t combinations = 1; // as many as broadcasting can give
+    const struct node *last = NULL;
     for (int at = 0; at < index->count; at++) {
         struct node *array = index->items[at].array;
         if (!array) continue;
         if (array->device || leaf_bytes(array) > MOST_INDEX_BYTES || !leaf_is_contiguous(array) ||
             (uintptr_t)array->data % (uintptr_t)dtype_size(array->dtype))
             return false;
-        if ((combinations *= node_numel(array)) > MOST_INDEX_BYTES) return false;
+        bool is_paired =
+            last && last->dtype == array->dtype && has_shape(last, array->ndim, array->shape);
+        if (!is_paired && (combinations *= node_numel(array)) > MOST_INDEX_BYTES) return false;
+        last = array;
         if (array->storage || !node_numel(array)) continue;
         struct storage *block = block_at(store, array->data, leaf_bytes(array));
         if (block) leaf_place(array, block, array->data);
