@@ -172,7 +172,7 @@ def test_what_writers_may_keep_is_bounded_and_comes_back_when_they_die(store):
 
 def test_only_a_writer_that_is_alone_gets_more_than_a_portion(store):
     row = {"a": np.ones(2 * MIB, np.uint8)}
-    buffer = store.replay_buffer(None, 120, row)
+    buffer = store.replay_buffer(None, 88, row)  # which lends twelve
 
     def asks_for(writer, rows):
         before = calls(store, "cells")
@@ -181,7 +181,7 @@ def test_only_a_writer_that_is_alone_gets_more_than_a_portion(store):
         return calls(store, "cells") - before
 
     first, second = buffer.writer(), buffer.writer()
-    assert asks_for(first, 7) == 1  # and keeps one cell
+    assert asks_for(first, 11) == 2  # for six each time, and it keeps one
     assert asks_for(second, 8) == 4
 
 

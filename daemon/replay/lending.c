@@ -2,7 +2,7 @@
 
 // What all writers together may have of a buffer's cells, and the least that pays for a round trip.
 enum { LENT_SHARE = 8, MOST_LENT_BYTES = 64 << 20, LEAST_LENT_BYTES = 128 << 10 };
-// What a writer gets at a time while another has cells too, so that many can have some.
+// What a writer gets at a time, so that many can have some. One that is alone may have half of all.
 enum { PORTION_BYTES = 4 << 20 };
 enum { INSERTED_AT_ONCE = 256, PREFETCHED_ROWS = 16 };
 
@@ -16,7 +16,8 @@ int64_t lend_cells(struct table *table, int64_t count, cell_id *cells) {
     struct cells *own = &table->groups[0];
     int64_t most = least(table->settings.capacity / LENT_SHARE + 1, MOST_LENT_BYTES / own->width);
     int64_t fewest = least(count, (LEAST_LENT_BYTES - 1) / own->width + 1);
-    if (table->lent) count = least(count, (PORTION_BYTES - 1) / own->width + 1);
+    int64_t portion = (PORTION_BYTES - 1) / own->width + 1;
+    count = least(count, !table->lent && most / 2 > portion ? most / 2 : portion);
     count = least(count, most - table->lent);
     // In a store that is nearly full, samples need the spare cells.
     if (count < fewest || table->packing.frame_count || !table_may_grow(table, 0)) return 0;
