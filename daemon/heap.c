@@ -67,6 +67,7 @@ void heap_watch(struct server *server) {
 }
 
 tensord_status heap_refuse(struct server *server) {
+    shelves_clear(server);
     malloc_trim(0);
     pool_shed(server->pools[TENSORD_CPU]);
     return FAIL(TENSORD_E_FULL,

@@ -69,15 +69,18 @@ static void collect_chores(uv_poll_t *collecting, int status, int events) {
     (void)status, (void)events;
     struct server *server = collecting->loop->data;
     eventfd_read(server->chore_finished, &(eventfd_t){0});
+    if (server->shelves.shelving == SHELVING_TO_STOP) shelves_stop(server);
     tasks_collect(server);
 }
 
+void server_wake(struct server *server) { eventfd_write(server->chore_finished, 1); }
+
 static void announce_chore(struct crew *crew) {
-    eventfd_write(CONTAINER_OF(crew, struct server, crew)->chore_finished, 1);
+    server_wake(CONTAINER_OF(crew, struct server, crew));
 }
 
 static void announce_file_chore(struct crew *crew) {
-    eventfd_write(CONTAINER_OF(crew, struct server, file_crew)->chore_finished, 1);
+    server_wake(CONTAINER_OF(crew, struct server, file_crew));
 }
 
 struct crew *server_file_crew(struct server *server) {
@@ -120,6 +123,7 @@ static tensord_status start(struct server *server) {
     struct pool *pool = NULL;
     TRY(pool_new(options->memory, &pool));
     server->pools[TENSORD_CPU] = pool;
+    server->shelves.loop_thread = pthread_self();
     pool_set_reclaimer(pool, shelves_reclaim, server);
     TRY(start_handles(server));
     TRY(crew_start(&server->crew, options->threads, announce_chore));
@@ -150,6 +154,7 @@ static void close_handle(uv_handle_t *handle, void *context) {
 static tensord_status finish(struct server *server) {
     notify_stopping(server);
     if (!server->state.path) listener_close(&server->listener);
+    shelves_stop(server);
     if (server->crew.threads) crew_stop(&server->crew);
     if (server->file_crew.threads) crew_stop(&server->file_crew);
     tasks_abandon(server);

@@ -80,6 +80,9 @@ struct server {
 // Returns when the daemon has stopped, or could not start.
 tensord_status server_run(const struct server_options *options);
 
+// From any thread: has the loop thread look at what the workers have for it.
+void server_wake(struct server *server);
+
 // Starts it at its first use. Gives the other crew if that fails.
 struct crew *server_file_crew(struct server *server);
 

@@ -1,8 +1,10 @@
 #include "daemon/shelves.h"
 
+#include <unistd.h>
+
 #include "daemon/request.h"
 
-enum { CLEAR_AFTER_MS = 500 };
+enum { CLEAR_AFTER_MS = 500, NAP_MICROSECONDS = 50 };
 
 static void clear_shelf(struct connection *connection) {
     struct shelf *shelf = connection->channel.shelf;
@@ -18,11 +20,22 @@ void shelves_clear(struct server *server) {
     LIST_EACH(&server->shelves.watched) clear_shelf(CONTAINER_OF(link, struct connection, watched));
 }
 
-bool shelves_reclaim(void *context) {
+void shelves_reclaim(void *context) {
     struct server *server = context;
-    bool has_any = !link_is_alone(&server->shelves.watched);
+    struct shelves *shelves = &server->shelves;
+    if (pthread_equal(shelves->loop_thread, pthread_self())) {
+        shelves_clear(server);
+        return;
+    }
+    enum shelving allowed = SHELVING_ALLOWED;
+    if (atomic_compare_exchange_strong(&shelves->shelving, &allowed, SHELVING_TO_STOP))
+        server_wake(server);
+    while (shelves->shelving == SHELVING_TO_STOP) usleep(NAP_MICROSECONDS);
+}
+
+void shelves_stop(struct server *server) {
     shelves_clear(server);
-    return has_any;
+    server->shelves.shelving = SHELVING_STOPPED;
 }
 
 void shelf_count_rows(struct connection *connection) {
@@ -37,6 +50,11 @@ tensord_status serve_shelved(struct request *request) {
     struct shelves *shelves = &request->server->shelves;
     TRY(arguments_end(request));
     if (!connection->channel.shelf) return FAIL(TENSORD_E_PROTOCOL, "only a lane has a shelf");
+    if (shelves->shelving == SHELVING_STOPPED) {
+        if (link_is_alone(&request->server->tasks)) shelves->shelving = SHELVING_ALLOWED;
+        clear_shelf(connection);
+        return TENSORD_OK;
+    }
     if (link_is_alone(&connection->watched)) link_append(&shelves->watched, &connection->watched);
     if (!uv_is_active((uv_handle_t *)&shelves->clearing))
         uv_timer_start(&shelves->clearing, clear_on_timer, CLEAR_AFTER_MS, 0);

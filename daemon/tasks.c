@@ -99,7 +99,6 @@ static void run_on_worker(struct chore *chore, struct runner *runner) {
 static void admit(struct task *task) {
     struct server *server = task->server;
     task->admitted = true;
-    shelves_clear(server); // a worker cannot, if it runs short
     crew_submit(task->kind->uses_files ? server_file_crew(server) : &server->crew, &task->chore);
 }
 

@@ -29,7 +29,6 @@ struct pool {
     struct gaps gaps;
     reclaimer *reclaim;
     void *reclaim_context;
-    pthread_t reclaiming_thread;
 };
 
 static void give_back(struct pool *pool, struct block *block) {
@@ -246,11 +245,11 @@ static tensord_status take_all(struct pool *pool, int count, const int64_t *size
 
 // With the lock held, which it lets go of meanwhile. Says whether to try again.
 static bool reclaim(struct pool *pool) {
-    if (!pool->reclaim || !pthread_equal(pool->reclaiming_thread, pthread_self())) return false;
+    if (!pool->reclaim) return false;
     pthread_mutex_unlock(&pool->lock);
-    bool has_freed = pool->reclaim(pool->reclaim_context);
+    pool->reclaim(pool->reclaim_context);
     pthread_mutex_lock(&pool->lock);
-    return has_freed;
+    return true;
 }
 
 struct population {
@@ -345,7 +344,6 @@ void pool_raise_limit(struct pool *pool, int64_t limit) {
 void pool_set_reclaimer(struct pool *pool, reclaimer *function, void *context) {
     pool->reclaim = function;
     pool->reclaim_context = context;
-    pool->reclaiming_thread = pthread_self();
 }
 
 bool pool_has_room(struct pool *pool, int64_t bytes) {

@@ -20,9 +20,9 @@ void pool_free(struct pool *pool);
 void pool_raise_limit(struct pool *pool, int64_t limit);
 struct pool_usage pool_usage(struct pool *pool);
 
-// Frees blocks that nobody needs, and says whether there were any.
-typedef bool reclaimer(void *context);
-// From now on the pool calls it before refusing this thread anything. Other threads are refused.
+// Frees the blocks that nobody needs. The pool calls it before any refusal, on the thread that
+// asks.
+typedef void reclaimer(void *context);
 void pool_set_reclaimer(struct pool *pool, reclaimer *function, void *context);
 // Within the budget.
 bool pool_has_room(struct pool *pool, int64_t bytes);

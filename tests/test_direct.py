@@ -49,6 +49,14 @@ def test_the_client_copies_little_and_the_daemon_much(store, name, width, derive
     assert store.stats()["rows_gathered"] == len(result)
 
 
+def test_index_arrays_count_by_what_they_broadcast_to(store):
+    td = store.put("data", {"x": X}, X.shape)
+    rows = np.arange(4096)
+    for first, derives in (rows, 0), (rows[:1100, None], 1):
+        assert np.array_equal(td[first, rows % 8]["x"], X[first, rows % 8])
+        assert calls(store, "derive") == derives
+
+
 def test_repeated_copies_need_few_requests(store):
     td = store.put("data", {"x": X}, [4096])
     for turn in range(2000):
@@ -162,6 +170,15 @@ def test_a_write_that_must_copy_its_source_finds_the_room_too():
         td[np.arange(30)]
         td[1:] = td[:-1]
         assert td["x"][:, -1].tolist() == [0, *range(119)]
+
+
+def test_a_worker_finds_the_room_that_others_keep_dropping():
+    with tensord.launch(memory="49MiB") as store, tensord.connect(store.socket) as other:
+        td = store.put("data", {"x": np.ones((1024, 1024), np.int32)}, [1024])
+        same, sizes = other["data"], (1000, 490, 240, 110)  # each under 4 MiB, but not together
+        with in_a_loop(lambda number: same[np.arange(sizes[number % 4])]):
+            for _ in range(60):
+                assert td[np.arange(10240) % 1024]["x"][-1].all()
 
 
 def drop_all_that_is_free(store):

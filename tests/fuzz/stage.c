@@ -366,6 +366,7 @@ void stage_open(void) {
     link_init(&chores);
     CHECK(!thread_start(&thread, start_daemon, &options));
     sem_wait(&has_started);
+    stage->shelves.loop_thread = pthread_self();
     for (size_t at = 0; at < COUNT_OF(stage->signals); at++) // they are libFuzzer's
         if (stage->signals[at].loop) uv_signal_stop(&stage->signals[at]);
     CHECK_OK(pool_allocate(stage->pools[TENSORD_CPU], 1, &(int64_t){1}, NULL, &first_block));
