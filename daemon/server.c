@@ -69,7 +69,7 @@ static void collect_chores(uv_poll_t *collecting, int status, int events) {
     (void)status, (void)events;
     struct server *server = collecting->loop->data;
     eventfd_read(server->chore_finished, &(eventfd_t){0});
-    if (server->shelves.shelving == SHELVING_TO_STOP) shelves_stop(server);
+    shelves_answer(server);
     tasks_collect(server);
 }
 

@@ -27,15 +27,21 @@ void shelves_reclaim(void *context) {
         shelves_clear(server);
         return;
     }
-    enum shelving allowed = SHELVING_ALLOWED;
-    if (atomic_compare_exchange_strong(&shelves->shelving, &allowed, SHELVING_TO_STOP))
-        server_wake(server);
-    while (shelves->shelving == SHELVING_TO_STOP) usleep(NAP_MICROSECONDS);
+    uint64_t turn = ++shelves->asked;
+    server_wake(server);
+    while (shelves->answered < turn) usleep(NAP_MICROSECONDS);
+}
+
+void shelves_answer(struct server *server) {
+    uint64_t asked = server->shelves.asked;
+    if (asked <= server->shelves.answered) return;
+    shelves_clear(server);
+    server->shelves.answered = asked;
 }
 
 void shelves_stop(struct server *server) {
     shelves_clear(server);
-    server->shelves.shelving = SHELVING_STOPPED;
+    server->shelves.answered = UINT64_MAX;
 }
 
 void shelf_count_rows(struct connection *connection) {
@@ -50,8 +56,8 @@ tensord_status serve_shelved(struct request *request) {
     struct shelves *shelves = &request->server->shelves;
     TRY(arguments_end(request));
     if (!connection->channel.shelf) return FAIL(TENSORD_E_PROTOCOL, "only a lane has a shelf");
-    if (shelves->shelving == SHELVING_STOPPED) {
-        if (link_is_alone(&request->server->tasks)) shelves->shelving = SHELVING_ALLOWED;
+    // Or they could fill up again before that worker has tried once more.
+    if (pool_is_short(request->server->pools[TENSORD_CPU])) {
         clear_shelf(connection);
         return TENSORD_OK;
     }

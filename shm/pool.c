@@ -29,6 +29,7 @@ struct pool {
     struct gaps gaps;
     reclaimer *reclaim;
     void *reclaim_context;
+    int reclaiming; // threads
 };
 
 static void give_back(struct pool *pool, struct block *block) {
@@ -246,9 +247,11 @@ static tensord_status take_all(struct pool *pool, int count, const int64_t *size
 // With the lock held, which it lets go of meanwhile. Says whether to try again.
 static bool reclaim(struct pool *pool) {
     if (!pool->reclaim) return false;
+    pool->reclaiming++;
     pthread_mutex_unlock(&pool->lock);
     pool->reclaim(pool->reclaim_context);
     pthread_mutex_lock(&pool->lock);
+    pool->reclaiming--;
     return true;
 }
 
@@ -344,6 +347,13 @@ void pool_raise_limit(struct pool *pool, int64_t limit) {
 void pool_set_reclaimer(struct pool *pool, reclaimer *function, void *context) {
     pool->reclaim = function;
     pool->reclaim_context = context;
+}
+
+bool pool_is_short(struct pool *pool) {
+    pthread_mutex_lock(&pool->lock);
+    bool is_short = pool->reclaiming;
+    pthread_mutex_unlock(&pool->lock);
+    return is_short;
 }
 
 bool pool_has_room(struct pool *pool, int64_t bytes) {

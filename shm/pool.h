@@ -24,6 +24,8 @@ struct pool_usage pool_usage(struct pool *pool);
 // asks.
 typedef void reclaimer(void *context);
 void pool_set_reclaimer(struct pool *pool, reclaimer *function, void *context);
+// Whether a thread has called it, and has yet to try again.
+bool pool_is_short(struct pool *pool);
 // Within the budget.
 bool pool_has_room(struct pool *pool, int64_t bytes);
 // What a block takes that is asked for with this size.

@@ -2,7 +2,8 @@
 
 // What all writers together may have of a buffer's cells, and the least that pays for a round trip.
 enum { LENT_SHARE = 8, MOST_LENT_BYTES = 64 << 20, LEAST_LENT_BYTES = 128 << 10 };
-// What a writer gets at a time, so that many can have some. One that is alone may have half of all.
+// What a writer gets at a time, so that many can have some. One that is alone may have half, if
+// that is more.
 enum { PORTION_BYTES = 4 << 20 };
 enum { INSERTED_AT_ONCE = 256, PREFETCHED_ROWS = 16 };
 
