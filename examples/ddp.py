@@ -11,6 +11,10 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+
+# The optimizer would import this once the process group exists, and so keep the group for good.
+# A thread of gloo's that is still at work when Python exits aborts the process.
+import torch.distributed.nn
 from torch import nn
 
 import fashion_mnist

@@ -207,6 +207,29 @@ def train_to_the_end(*arguments):
     return output.splitlines()
 
 
+@pytest.mark.parametrize("example", ["ddp", "cluster_torchrun"])
+def test_no_thread_of_gloo_is_left_to_abort_the_exit(daemon, tmp_path, example):
+    code = f"""
+import atexit, os, time
+
+@atexit.register  # first, so that it runs after tensord has ended its own groups
+def check():
+    end = time.monotonic() + {PATIENCE}  # a thread that has been joined may be listed for a moment
+    while "gloo" in os.popen(f"cat /proc/{{os.getpid()}}/task/*/comm").read():
+        if time.monotonic() > end:
+            os._exit(1)
+
+import {example}
+{example}.main()
+"""
+    command = [sys.executable, "-c", code, tmp_path / "run.pt", "--epochs", "1"]
+    if example == "ddp":
+        command += ["--data", write(tmp_path / "data", idx_files(256))]
+    alone = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
+    env = os.environ | alone | {"TENSORD_SOCKET": daemon.socket, "GLOO_SOCKET_IFNAME": "lo"}
+    subprocess.run(command, cwd=ROOT / "examples", env=env, check=True, timeout=4 * PATIENCE)
+
+
 def test_ddp_resumes_to_the_weights_of_an_unbroken_run(daemon, tmp_path):
     rows = 59 * 128 + 1  # so that an epoch's last two steps shrink, and neither is saved
     data = write(tmp_path / "data", idx_files(rows))
