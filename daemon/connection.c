@@ -66,6 +66,7 @@ static int serve(struct connection *connection) {
         if (!status && !channel->deaf && !buffer_reserve(&channel->out, REPLY_ROOM))
             status = FAIL_NOMEM();
         if (!status) status = request_serve(connection, body);
+        channel_end_frame(channel);
         if (status) connection_dismiss(connection, status);
         // In a crowd the client sleeps, and one wake-up does for all that it has sent ahead.
         if (!connection->server->census.is_crowded) channel_flush(channel);
@@ -73,6 +74,21 @@ static int serve(struct connection *connection) {
     }
     channel_flush(channel);
     return served;
+}
+
+void connection_serve_releases(struct connection *connection) {
+    struct channel *channel = &connection->channel;
+    if (connection->dismissed || channel->opened) return; // the latter: it is being served now
+    // A `shelved` may come between any two, but a client cannot keep the daemon here with them.
+    for (int64_t left = 2 * (int64_t)connection->holds.count; left > 0; left--) {
+        struct slice body;
+        if (channel_next(channel, &body) || !body.length) return;
+        if (!request_serve_if_release(connection, body)) {
+            channel_put_back(channel);
+            return;
+        }
+        channel_end_frame(channel);
+    }
 }
 
 static void note_activity(struct connection *connection) {

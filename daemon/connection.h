@@ -31,6 +31,8 @@ void connection_close(struct connection *connection);
 // Makes the next descriptor that it has sent a connection with a copy of its holds.
 tensord_status connection_fork(struct connection *parent);
 
+// Serves out of turn what it has sent next, for as long as that only gives memory back.
+void connection_serve_releases(struct connection *connection);
 // Has the loop look at it: there are replies to send, or it may be read from again.
 void connection_stir(struct connection *connection);
 // Keeps the loop from sleeping in this turn.

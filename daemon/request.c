@@ -192,6 +192,27 @@ tensord_status request_serve(struct connection *connection, struct slice body) {
     return status;
 }
 
+// Not records or leases, whose end could change a service in the middle of another request.
+static bool only_gives_memory_back(const struct holds *holds, struct reader fields) {
+    if (read_uint(&fields)) return false;
+    struct slice name = read_string(&fields);
+    if (!slice_is(name, op_infos[OP_RELEASE].name))
+        return slice_is(name, op_infos[OP_SHELVED].name);
+    while (fields.left) {
+        uint64_t id = read_uint(&fields);
+        if (!holds_find(holds, id, HOLD_BLOCK) && !holds_find(holds, id, HOLD_TREE)) return false;
+    }
+    return true;
+}
+
+// Another request may be using the zone, or writing this client's reply. So the zone is not
+// cleared, and a frame that fails is left to fail again in its turn.
+bool request_serve_if_release(struct connection *connection, struct slice body) {
+    struct reader fields;
+    return !frame_open(body, &connection->server->zone, &fields) &&
+           only_gives_memory_back(&connection->holds, fields) && !dispatch(connection, fields);
+}
+
 static tensord_status find_held(struct request *request, struct reader *reader, enum hold_kind kind,
                                 void **object) {
     static const char *const kinds[] = {[HOLD_BLOCK] = "a block",

@@ -26,6 +26,8 @@ OPS(OP_HANDLER)
 
 // Fails only if the client is to be dismissed.
 tensord_status request_serve(struct connection *connection, struct slice body);
+// Serves the frame, and says so, if it only gives memory back. Safe within another request.
+bool request_serve_if_release(struct connection *connection, struct slice body);
 
 // These bracket a reply. Any status but success takes back the value and its holds.
 void reply_begin(struct request *request, struct connection *connection, uint64_t id,

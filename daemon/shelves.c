@@ -20,11 +20,19 @@ void shelves_clear(struct server *server) {
     LIST_EACH(&server->shelves.watched) clear_shelf(CONTAINER_OF(link, struct connection, watched));
 }
 
-void shelves_reclaim(void *context) {
+// A client may have told another that it has dropped something, before the daemon has read that.
+static void clear_all_that_was_dropped(struct server *server) {
+    shelves_clear(server);
+    LIST_EACH(&server->connections)
+        connection_serve_releases(CONTAINER_OF(link, struct connection, link));
+}
+
+void shelves_reclaim(void *context, bool would_refuse) {
     struct server *server = context;
     struct shelves *shelves = &server->shelves;
     if (pthread_equal(shelves->loop_thread, pthread_self())) {
-        shelves_clear(server);
+        if (would_refuse) clear_all_that_was_dropped(server);
+        else shelves_clear(server);
         return;
     }
     uint64_t turn = ++shelves->asked;
@@ -35,7 +43,7 @@ void shelves_reclaim(void *context) {
 void shelves_answer(struct server *server) {
     uint64_t asked = server->shelves.asked;
     if (asked <= server->shelves.answered) return;
-    shelves_clear(server);
+    clear_all_that_was_dropped(server);
     server->shelves.answered = asked;
 }
 
@@ -56,7 +64,7 @@ tensord_status serve_shelved(struct request *request) {
     struct shelves *shelves = &request->server->shelves;
     TRY(arguments_end(request));
     if (!connection->channel.shelf) return FAIL(TENSORD_E_PROTOCOL, "only a lane has a shelf");
-    // Or they could fill up again before that worker has tried once more.
+    // Or they could fill up again before the thread that is short has tried once more.
     if (pool_is_short(request->server->pools[TENSORD_CPU])) {
         clear_shelf(connection);
         return TENSORD_OK;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <pthread.h>
+#include <stdbool.h>
 #include <uv.h>
 
 #include "daemon/list.h"
@@ -18,7 +19,7 @@ struct shelves {
 
 void shelves_clear(struct server *server);
 // The host pool's reclaimer, for any thread. Its context is the server.
-void shelves_reclaim(void *context);
+void shelves_reclaim(void *context, bool would_refuse);
 // For the loop thread, when a worker has woken it.
 void shelves_answer(struct server *server);
 // Before the loop thread waits for the workers, so that none waits for it.

@@ -179,7 +179,7 @@ static tensord_status queue_fds(struct channel *channel, struct msghdr *message)
     return FAIL(TENSORD_E_PROTOCOL, "too many descriptors were sent");
 }
 
-static void close_frame(struct channel *channel) {
+void channel_end_frame(struct channel *channel) {
     if (channel->opened) buffer_consume(channel->opened, channel->opened_length);
     channel->opened = NULL;
 }
@@ -188,7 +188,7 @@ tensord_status channel_read_socket(struct channel *channel, bool *got) {
     *got = false;
     struct buffer *in = &channel->socket_in;
     size_t room = channel->lane ? DOORBELL_READ : SOCKET_READ;
-    if (channel->opened == in) close_frame(channel);
+    if (channel->opened == in) channel_end_frame(channel);
     if (!buffer_reserve(in, room)) return FAIL_NOMEM();
     union fd_control control;
     size_t most = in->capacity - in->end < LONGEST_READ ? in->capacity - in->end : LONGEST_READ;
@@ -248,7 +248,7 @@ bool channel_reserve(struct channel *channel) {
 }
 
 tensord_status channel_next(struct channel *channel, struct slice *body) {
-    close_frame(channel);
+    channel_end_frame(channel);
     *body = (struct slice){0};
     TRY(open_frame(channel, &channel->lane_in, body));
     while (!body->length && channel_lane_has_bytes(channel)) {

@@ -49,7 +49,9 @@ bool socket_send_frame(int socket, const struct buffer *frame);
 tensord_status channel_read_socket(struct channel *channel, bool *got);
 // The next whole frame's body, valid until the next call of this; its length is 0 if there is none.
 tensord_status channel_next(struct channel *channel, struct slice *body);
-// Has the next call of that give the same frame.
+// Ends that frame's validity at once.
+void channel_end_frame(struct channel *channel);
+// Has the next call of channel_next give the same frame.
 static inline void channel_put_back(struct channel *channel) { channel->opened = NULL; }
 // Makes room to receive a small frame and a doorbell without allocating.
 bool channel_reserve(struct channel *channel);

@@ -136,6 +136,52 @@ def signalling(pid, number):
         thread.join()
 
 
+@pytest.mark.parametrize(
+    ("sizes", "are_published"),
+    [([2 * MIB], False), ([2 * MIB], True), ([4096, 2 * MIB], [False, True]), ([8192] * 300, True)],
+    ids=["shelved", "released", "both", "more than a turn serves"],
+)
+def test_what_was_dropped_is_there_before_the_daemon_has_heard(folder, sizes, are_published):
+    daemon = start_daemon(os.path.join(folder, "s"), "--memory", "3MiB")
+    with tensord.connect(daemon.socket) as store, tensord.connect(daemon.socket) as other:
+        held = [other.tensordict({"x": np.ones(size, np.uint8)}) for size in sizes]
+        for at in np.flatnonzero(np.broadcast_to(are_published, len(sizes))):
+            other["name"] = held[at]
+            del other["name"]
+        first = store.tensordict({"x": np.ones(8)})
+        wait_until_asleep(daemon.pid)
+        freeze(daemon)
+        del first  # which puts this client ahead of the other
+        while held:
+            held.pop(0)
+        with signalling(daemon.pid, signal.SIGCONT):
+            assert store.tensordict({"x": np.ones(3 * MIB - 8192, np.uint8)})["x"].all()
+    assert_clean_exit(daemon)
+
+
+def test_a_client_takes_no_block_from_under_a_daemon_that_is_clearing_its_shelf(daemon):
+    code = """
+        import ctypes, pathlib
+        store = tensord.connect(sys.argv[1])
+        held = [store.tensordict({"x": np.ones(size)}) for size in (1000, 2000, 4000)]
+        maps = pathlib.Path("/proc/self/maps").read_text().splitlines()
+        (lane,) = (int(line.split("-")[0], 16) for line in maps if "tensord-lane" in line)
+        shelf = (ctypes.c_uint64 * 72).from_address(lane + 65920)
+        print("ready"), sys.stdin.readline()
+        del held[:2]
+        shelf[0] = shelf[8] = 0  # the daemon has come as far as the first slot
+        del held[0]
+        print(np.count_nonzero(shelf[8:]))
+    """
+    with python(code, daemon.socket) as client:
+        assert client.stdout.readline() == "ready\n"
+        freeze(daemon)
+        print(file=client.stdin, flush=True)
+        shelved = client.stdout.readline()
+        daemon.send_signal(signal.SIGCONT)
+    assert shelved == "2\n"
+
+
 def interrupt(daemon, call):
     """Leaves the call's request in the lane of a stopped daemon."""
     freeze(daemon)

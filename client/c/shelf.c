@@ -24,6 +24,12 @@ static void release(tensord_store *store, int at) {
     if (take_back(store, at, &block)) block_release(block);
 }
 
+// The daemon may still be on its way through the slots, and must find the rest where they are.
+static void forget_those_taken(tensord_store *store) {
+    for (int at = store->shelved.count - 1; at >= 0; at--)
+        if (!store->channel.shelf->holds[store->shelved.blocks[at]->slot]) release(store, at);
+}
+
 // If a request that is under way may still use the block, a release must queue behind it.
 static bool may_shelve(const struct held_block *block) {
     tensord_store *store = block->store;
@@ -38,7 +44,7 @@ bool shelf_put(struct held_block *block) {
     tensord_store *store = block->store;
     struct shelved *shelved = &store->shelved;
     struct shelf *shelf = store->channel.shelf;
-    if (!shelf->is_watched) shelf_clear(store); // the daemon has been, so they are stale
+    if (!shelf->is_watched) forget_those_taken(store);
     while (shelved->count == SHELF_SLOTS || shelved->bytes + block->storage.size > SHELF_BYTES)
         release(store, 0);
     block->slot = __builtin_ctzll(~shelved->slots);
