@@ -192,16 +192,15 @@ tensord_status request_serve(struct connection *connection, struct slice body) {
     return status;
 }
 
-// Not records or leases, whose end could change a service in the middle of another request.
+// The end of a lease could change a service that another request is in the middle of. Whatever else
+// a request uses, it has through its own connection or has a reference to.
 static bool only_gives_memory_back(const struct holds *holds, struct reader fields) {
     if (read_uint(&fields)) return false;
     struct slice name = read_string(&fields);
     if (!slice_is(name, op_infos[OP_RELEASE].name))
         return slice_is(name, op_infos[OP_SHELVED].name);
-    while (fields.left) {
-        uint64_t id = read_uint(&fields);
-        if (!holds_find(holds, id, HOLD_BLOCK) && !holds_find(holds, id, HOLD_TREE)) return false;
-    }
+    while (fields.left)
+        if (holds_find(holds, read_uint(&fields), HOLD_LEASE)) return false;
     return true;
 }
 

@@ -136,26 +136,45 @@ def signalling(pid, number):
         thread.join()
 
 
-@pytest.mark.parametrize(
-    ("sizes", "are_published"),
-    [([2 * MIB], False), ([2 * MIB], True), ([4096, 2 * MIB], [False, True]), ([8192] * 300, True)],
-    ids=["shelved", "released", "both", "more than a turn serves"],
-)
-def test_what_was_dropped_is_there_before_the_daemon_has_heard(folder, sizes, are_published):
+def private(store, size):
+    return store.tensordict({"x": np.ones(size, np.uint8)})
+
+
+def deleted(store, size):
+    td = store.put("name", {"x": np.ones(size, np.uint8)})
+    del store["name"]
+    return td
+
+
+def queue_of(store, size):
+    queue = store.queue("queue")
+    queue.put({"x": np.ones(size, np.uint8)})
+    del store["queue"]
+    return queue
+
+
+DROPPED = {
+    "shelved": [(private, 2 * MIB)],
+    "released": [(deleted, 2 * MIB)],
+    "both": [(private, 4096), (deleted, 4096), (private, MIB), (deleted, MIB)],
+    "more than a turn serves": [(deleted, 8192)] * 300,
+    "a queue": [(queue_of, 2 * MIB)],
+}
+
+
+@pytest.mark.parametrize("name", DROPPED)
+def test_what_was_dropped_is_there_before_the_daemon_has_heard(folder, name):
     daemon = start_daemon(os.path.join(folder, "s"), "--memory", "3MiB")
     with tensord.connect(daemon.socket) as store, tensord.connect(daemon.socket) as other:
-        held = [other.tensordict({"x": np.ones(size, np.uint8)}) for size in sizes]
-        for at in np.flatnonzero(np.broadcast_to(are_published, len(sizes))):
-            other["name"] = held[at]
-            del other["name"]
-        first = store.tensordict({"x": np.ones(8)})
+        held = [make(other, size) for make, size in DROPPED[name]]
+        first = private(store, 64)
         wait_until_asleep(daemon.pid)
         freeze(daemon)
         del first  # which puts this client ahead of the other
         while held:
             held.pop(0)
         with signalling(daemon.pid, signal.SIGCONT):
-            assert store.tensordict({"x": np.ones(3 * MIB - 8192, np.uint8)})["x"].all()
+            assert private(store, 3 * MIB - 8192)["x"].all()
     assert_clean_exit(daemon)
 
 
