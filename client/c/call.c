@@ -67,6 +67,7 @@ void calls_forget(tensord_store *store) {
     }
     store->calls = NULL;
     store->has_reader = store->has_courier = store->writing = store->is_starved = false;
+    store->kept_out = 0;
     buffer_free(&store->overdue);
 }
 

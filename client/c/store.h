@@ -58,6 +58,7 @@ struct tensord_store {
     size_t hold_count;     // granted, and their release not queued yet
     struct buffer overdue; // ids whose release could not be queued; it has room for them all
     bool writing; // a thread is writing to private blocks, which requests must not see half done
+    int kept_out; // requests that wait for it, and go before the next such write
     int readers;  // threads that are copying by themselves, and must not see one either
     _Atomic int64_t served_at; // when the daemon was last known to be there
 

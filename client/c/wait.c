@@ -265,7 +265,9 @@ static tensord_status open_lane(const struct call *call) {
 
 static tensord_status send_request(struct wait *wait, struct call *call) {
     tensord_store *store = wait->store;
+    store->kept_out++;
     while (store->writing) sleep_until(wait, host_now() + SLICE_NANOSECONDS);
+    store->kept_out--;
     TRY(check_open(call));
     TRY(open_lane(call));
     TRY(make_room(store, call));

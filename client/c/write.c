@@ -22,7 +22,7 @@ static void write_free(struct write *write) {
 static bool has_requests(const tensord_store *store) {
     const struct call *call = store->calls;
     while (call && call->is_ahead) call = call->next;
-    return call;
+    return call || store->kept_out;
 }
 
 // Nobody else can see memory that only this process holds, so that needs no staging and no daemon.
