@@ -41,7 +41,7 @@ class Witness:
         self.data = store.put("data", {"x": np.arange(ROWS)}, batch_size=[ROWS])
 
     def check(self):
-        rows = self.chance.integers(ROWS, size=64)
+        rows = self.chance.integers(ROWS, size=128)[::2]  # strided, so that the daemon gathers
         np.testing.assert_array_equal(self.data[rows]["x"], rows)
 
     def await_being_alone(self):
