@@ -72,7 +72,10 @@ def _checked_store(daemon, arrays, request):
         assert theirs.sockets == daemon.idle.sockets + 1
         assert theirs.lanes == 1
 
-    assert Footprint.of(os.getpid()) <= ours
+    # The thread that reads the last replies may still be unmapping.
+    wait_until(
+        lambda: Footprint.of(os.getpid()) <= ours, lambda: f"left: {Footprint.of(os.getpid())}"
+    )
 
 
 @pytest.fixture

@@ -82,7 +82,7 @@ def test_large_batches_are_whole_and_stay_so_while_rows_are_replaced(store, opti
         for first in range(2):
             forked(stack, write_uniform_rows, buffer, first, 8192)
         held = []
-        while len(held) < 20 or held[-1].ids.min() < 500:
+        while len(held) < 20 or min(held[-1].ids, default=0) < 500:
             held = [*held[-19:], buffer.sample(100), buffer.rows()]
             assert_whole(held[-2])
         for batch in held:

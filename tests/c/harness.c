@@ -56,6 +56,7 @@ void await_empty(tensord_store *store) {
         AUTO_FREE tensord_stats *stats = NULL;
         assert_ok(tensord_get_stats(store, &stats));
         used = stats->used_bytes;
-        assert_true(tries < 100000);
+        assert_true(tries < 30000);
+        if (used) usleep(1000);
     }
 }

@@ -11,7 +11,9 @@ from chaos.ledger import SEATS
 from support import MIB
 
 SAMPLES, SPARED = 60, 2
-# From the second quarter of the run to the last. The first is for heaps and pools to warm up.
+WARM_UP_ACTIONS = 1500  # by which a client's heap has held its largest temporary
+# From the second quarter's median to the last quarter's least: a leak raises the floor, whereas
+# idle shared memory comes and goes. The first quarter is for pools to warm up.
 ALLOWED_GROWTH = {"daemon heap": 2 * MIB, "client heap": 8 * MIB, "shared": 64 * MIB, "fds": 4}
 
 
@@ -35,6 +37,9 @@ def soak(conductor, seconds):
     """Two clients last throughout, and the others meet a fault twenty times a second."""
     conductor.targets = range(SPARED, SEATS)
     conductor.begin(fills_logs=True)  # since a buffer rightly grows until it is full
+    while (conductor.ledger.steps[:SPARED] < WARM_UP_ACTIONS).any():
+        time.sleep(0.05)
+        conductor.strike()
     start, samples = time.monotonic(), []
     while len(samples) < SAMPLES:
         time.sleep(0.05)
@@ -43,7 +48,8 @@ def soak(conductor, seconds):
             samples.append(_measure(conductor))
     conductor.finish()
     for kind, allowed in ALLOWED_GROWTH.items():
-        quarters = np.median(np.reshape([sample[kind] for sample in samples], (4, -1)), axis=1)
+        quarters = np.reshape([sample[kind] for sample in samples], (4, -1))
+        medians = np.median(quarters, axis=1)
         unit = 1 if kind == "fds" else MIB
-        print(f"{kind}, by quarter:", ", ".join(f"{each / unit:.4g}" for each in quarters))
-        assert quarters[3] - quarters[1] <= allowed, f"{kind} keeps growing"
+        print(f"{kind}, by quarter:", ", ".join(f"{each / unit:.4g}" for each in medians))
+        assert quarters[3].min() - medians[1] <= allowed, f"{kind} keeps growing"
