@@ -62,6 +62,7 @@ static int serve(struct connection *connection) {
     for (; served < FRAMES_PER_TURN && !connection->dismissed && !is_paused(connection); served++) {
         struct slice body;
         tensord_status status = channel_next(channel, &body);
+        connection->awaits_turn = false;
         if (!status && !body.length) break;
         if (!status && !channel->deaf && !buffer_reserve(&channel->out, REPLY_ROOM))
             status = FAIL_NOMEM();
@@ -78,13 +79,15 @@ static int serve(struct connection *connection) {
 
 void connection_serve_releases(struct connection *connection) {
     struct channel *channel = &connection->channel;
-    if (connection->dismissed || channel->opened) return; // the latter: it is being served now
+    bool is_being_served = channel->opened;
+    if (is_being_served || connection->awaits_turn || connection->dismissed) return;
     // A `shelved` may come between any two, but a client cannot keep the daemon here with them.
     for (int64_t left = 2 * (int64_t)connection->holds.count; left > 0; left--) {
         struct slice body;
         if (channel_next(channel, &body) || !body.length) return;
         if (!request_serve_if_release(connection, body)) {
             channel_put_back(channel);
+            connection->awaits_turn = true;
             return;
         }
         channel_end_frame(channel);

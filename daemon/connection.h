@@ -15,7 +15,8 @@ struct connection {
     pid_t pid;
     bool greeted, is_owner;
     bool maps_gpu;
-    bool dismissed; // it broke the protocol and is no longer served
+    bool dismissed;   // it broke the protocol and is no longer served
+    bool awaits_turn; // its next frame has been looked at out of turn, and is no release
     int task_count, waiter_count;
     struct link waiters, producing;
     int unreceived_fds;

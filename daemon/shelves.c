@@ -27,12 +27,11 @@ static void clear_all_that_was_dropped(struct server *server) {
         connection_serve_releases(CONTAINER_OF(link, struct connection, link));
 }
 
-void shelves_reclaim(void *context, bool would_refuse) {
+void shelves_reclaim(void *context) {
     struct server *server = context;
     struct shelves *shelves = &server->shelves;
     if (pthread_equal(shelves->loop_thread, pthread_self())) {
-        if (would_refuse) clear_all_that_was_dropped(server);
-        else shelves_clear(server);
+        clear_all_that_was_dropped(server);
         return;
     }
     uint64_t turn = ++shelves->asked;

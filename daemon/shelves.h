@@ -2,7 +2,6 @@
 #pragma once
 
 #include <pthread.h>
-#include <stdbool.h>
 #include <uv.h>
 
 #include "daemon/list.h"
@@ -19,7 +18,7 @@ struct shelves {
 
 void shelves_clear(struct server *server);
 // The host pool's reclaimer, for any thread. Its context is the server.
-void shelves_reclaim(void *context, bool would_refuse);
+void shelves_reclaim(void *context);
 // For the loop thread, when a worker has woken it.
 void shelves_answer(struct server *server);
 // Before the loop thread waits for the workers, so that none waits for it.

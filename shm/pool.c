@@ -245,11 +245,11 @@ static tensord_status take_all(struct pool *pool, int count, const int64_t *size
 }
 
 // With the lock held, which it lets go of meanwhile. Says whether to try again.
-static bool reclaim(struct pool *pool, bool would_refuse) {
+static bool reclaim(struct pool *pool) {
     if (!pool->reclaim) return false;
     pool->reclaiming++;
     pthread_mutex_unlock(&pool->lock);
-    pool->reclaim(pool->reclaim_context, would_refuse);
+    pool->reclaim(pool->reclaim_context);
     pthread_mutex_lock(&pool->lock);
     pool->reclaiming--;
     return true;
@@ -276,7 +276,7 @@ tensord_status pool_allocate(struct pool *pool, int count, const int64_t *sizes,
     struct population population = {0};
     pthread_mutex_lock(&pool->lock);
     tensord_status status = take_all(pool, count, sizes, runner, blocks, &fresh);
-    if (status == TENSORD_E_FULL && reclaim(pool, true))
+    if (status == TENSORD_E_FULL && reclaim(pool))
         status = take_all(pool, count, sizes, runner, blocks, &fresh);
     if (!status && fresh) population.runs = malloc((size_t)fresh * sizeof *population.runs);
     if (population.runs) run_count = page_runs_list(blocks, count, population.runs);
@@ -306,7 +306,7 @@ tensord_status pool_charge(struct pool *pool, int64_t bytes, struct storage **ch
     int64_t more = bytes - (*charge)->size;
     pthread_mutex_lock(&pool->lock);
     tensord_status status = check_charge(pool, more);
-    if (status && reclaim(pool, true)) status = check_charge(pool, more);
+    if (status && reclaim(pool)) status = check_charge(pool, more);
     if (!status) set_charge(pool, *charge, bytes);
     pthread_mutex_unlock(&pool->lock);
     return status;
@@ -358,7 +358,7 @@ bool pool_is_short(struct pool *pool) {
 
 bool pool_has_room(struct pool *pool, int64_t bytes) {
     pthread_mutex_lock(&pool->lock);
-    if (bytes > pool->usage.limit - pool->usage.used) reclaim(pool, false);
+    if (bytes > pool->usage.limit - pool->usage.used) reclaim(pool);
     bool has_room = bytes <= pool->usage.limit - pool->usage.used;
     pthread_mutex_unlock(&pool->lock);
     return has_room;

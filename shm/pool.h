@@ -20,9 +20,9 @@ void pool_free(struct pool *pool);
 void pool_raise_limit(struct pool *pool, int64_t limit);
 struct pool_usage pool_usage(struct pool *pool);
 
-// Frees the blocks that nobody needs. The pool calls it whenever it is short, on the thread that
-// asks. Unless the pool would refuse, that may be for every row of a buffer, so it must be quick.
-typedef void reclaimer(void *context, bool would_refuse);
+// Frees the blocks that nobody needs. The pool calls it before any refusal, on the thread that
+// asks.
+typedef void reclaimer(void *context);
 void pool_set_reclaimer(struct pool *pool, reclaimer *function, void *context);
 // Whether a thread has called it, and has yet to try again.
 bool pool_is_short(struct pool *pool);

@@ -57,8 +57,12 @@ def test_index_arrays_count_by_what_they_broadcast_to(store):
         assert calls(store, "derive") == derives
 
 
-def test_repeated_copies_need_few_requests(store):
+@pytest.mark.parametrize("after_a_refusal", [False, True])
+def test_repeated_copies_need_few_requests(store, after_a_refusal):
     td = store.put("data", {"x": X}, [4096])
+    if after_a_refusal:  # by a worker, which keeps the shelves clear meanwhile
+        with pytest.raises(tensord.StoreFull):
+            store.tensordict({"x": np.broadcast_to(np.uint8(1), store.stats()["limit_bytes"])})
     for turn in range(2000):
         assert td[ROWS - turn % 2]["x"][0, 0] == X[ROWS[0] - turn % 2, 0]
     assert calls(store, "reserve") < 200
@@ -162,20 +166,54 @@ DROPPED = {
 }
 
 
+@contextmanager
+def two_clients(folder, budget):
+    daemon = start_daemon(os.path.join(folder, "s"), "--memory", budget)
+    try:
+        with tensord.connect(daemon.socket) as store, tensord.connect(daemon.socket) as other:
+            yield daemon, store, other
+    finally:
+        assert_clean_exit(daemon)
+
+
+@contextmanager
+def overtaking(daemon, store, held):
+    """Drops what another client holds. The daemon comes to `store`'s next messages first."""
+    first = private(store, 64)
+    wait_until_asleep(daemon.pid)
+    freeze(daemon)
+    del first
+    while held:
+        held.pop(0)
+    with signalling(daemon.pid, signal.SIGCONT):
+        yield
+
+
 @pytest.mark.parametrize("name", DROPPED)
 def test_what_was_dropped_is_there_before_the_daemon_has_heard(folder, name):
-    daemon = start_daemon(os.path.join(folder, "s"), "--memory", "3MiB")
-    with tensord.connect(daemon.socket) as store, tensord.connect(daemon.socket) as other:
+    with two_clients(folder, "3MiB") as (daemon, store, other):
         held = [make(other, size) for make, size in DROPPED[name]]
-        first = private(store, 64)
-        wait_until_asleep(daemon.pid)
-        freeze(daemon)
-        del first  # which puts this client ahead of the other
-        while held:
-            held.pop(0)
-        with signalling(daemon.pid, signal.SIGCONT):
+        with overtaking(daemon, store, held):
             assert private(store, 3 * MIB - 8192)["x"].all()
-    assert_clean_exit(daemon)
+
+
+@pytest.mark.parametrize("drops_a_writer", [False, True])
+def test_a_buffer_that_runs_short_reads_releases_but_ends_no_writer(folder, drops_a_writer):
+    rows = np.arange(248, dtype=np.uint8).repeat(1024).reshape(62, -1)  # no two frames are alike
+    with two_clients(folder, "16MiB") as (daemon, store, other):
+        buffer = store.replay_buffer("buffer", 200, frame_stack={"obs": 4})
+        writer = other["buffer"].writer()
+        writer.add({"obs": rows[0]})
+        buffer.extend({"obs": rows[1:50]})
+        held = [deleted(other, 15 * MIB - store.stats()["used_bytes"])]
+        if drops_a_writer:
+            held.insert(0, writer)
+            del writer
+        with overtaking(daemon, store, held):
+            buffer.extend({"obs": rows[50:]})
+            evicted = buffer.stats()["evicted_early"]
+        assert np.array_equal(buffer.rows()["obs"], rows[evicted:])
+        assert drops_a_writer or not evicted
 
 
 def test_a_client_takes_no_block_from_under_a_daemon_that_is_clearing_its_shelf(daemon):
