@@ -6,13 +6,21 @@ from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
 
+from packaging.requirements import Requirement
+
 ROOT = Path(__file__).resolve().parents[2]
 SOURCES = (
     "tests/gpu tests/support.py tests/replay_model.py tests/test_protocol.py "
     "bench/gpu.py bench/harness.py examples/gpu_batches.py"
 )
-# The benchmark's peer and what it imports, all pure Python.
-PEERS = "tensordict pyvers cloudpickle packaging"
+ALREADY_THERE = ("torch", "numpy")
+
+
+def with_needs(package: str) -> set[str]:
+    """For the benchmark's peer, which is all pure Python."""
+    needs = map(Requirement, metadata.requires(package) or ())
+    names = {need.name for need in needs if not need.marker or need.marker.evaluate({"extra": ""})}
+    return {package}.union(*map(with_needs, names.difference(ALREADY_THERE)))
 
 
 def members(standin: Path) -> Iterator[tuple[Path, str]]:
@@ -21,7 +29,7 @@ def members(standin: Path) -> Iterator[tuple[Path, str]]:
     yield standin, f"standin/{standin.name}"
     for name in SOURCES.split():
         yield ROOT / name, name
-    for peer in PEERS.split():
+    for peer in sorted(with_needs("tensordict")):
         for file in metadata.files(peer) or ():
             if file.parts[0] != ".." and file.suffix != ".pyc":
                 yield Path(file.locate()), f"python/{file}"

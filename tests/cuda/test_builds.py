@@ -67,6 +67,8 @@ def test_the_bundle_is_complete(standin, tmp_path):
     with tarfile.open(bundle) as archive:
         archive.extractall(tmp_path, filter="data")
     folder = tmp_path / "tensord-gpu"
+    assert (folder / "python/tensordict").is_dir()
+    assert not (folder / "python/torch").exists()
     python = f"PYTHON={bare_python(tmp_path / 'bare')}"
 
     output = run("make", "test-standin", python, cwd=folder, GPU_TRIALS="30")
