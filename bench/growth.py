@@ -29,12 +29,14 @@ ROW = {"x": np.zeros(4, np.float32), "done": False}
 
 Work = Callable[[], Any]
 Job = Callable[[Store, int, ExitStack], Work]
-JOBS: dict[str, tuple[Job, int, int]] = {}
+JOBS: dict[str, tuple[Job, int, int, str | None]] = {}
 
 
-def job(name: str, usual: int, target: int = TARGET) -> Callable[[Job], Job]:
+def job(
+    name: str, usual: int, target: int = TARGET, budget: str | None = None
+) -> Callable[[Job], Job]:
     def register(function: Job) -> Job:
-        JOBS[name] = function, usual, target
+        JOBS[name] = function, usual, target, budget
         return function
 
     return register
@@ -256,13 +258,28 @@ def _(store: Store, capacity: int, stack: ExitStack) -> Work:
     return lambda: [(buffer.extend(rows), buffer.sample(16, length=64)) for _ in range(2000)]
 
 
+@job("idle clients: the same 100,000 rows into a full store", 100, target=2, budget="64M")
+def _(store: Store, count: int, stack: ExitStack) -> Work:
+    buffer = store.replay_buffer("buffer", 100_000, frame_stack={"obs": 4})
+    rows = {"obs": np.arange(5000 * 128).reshape(5000, -1)}  # no two frames are alike
+    handles = [own["buffer"] for own in clients(store, count, stack)]
+    stack.callback(handles.clear)
+
+    def work() -> None:
+        for _ in range(20):
+            buffer.extend(rows)
+
+    work()
+    return work
+
+
 def peak_bytes(pid: int) -> int:
     return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[0])
 
 
-def cost(set_up: Job, size: int) -> tuple[float, int]:
+def cost(set_up: Job, size: int, budget: str | None) -> tuple[float, int]:
     """The CPU seconds of client and daemon, and how far the daemon's peak is above its start."""
-    with tensord.launch() as store, ExitStack() as stack:
+    with tensord.launch(memory=budget) as store, ExitStack() as stack:
         idle = peak_bytes(store.pid)
         work = set_up(store, size, stack)
         gc.disable()  # its passes over a long list are Python's cost
@@ -273,9 +290,11 @@ def cost(set_up: Job, size: int) -> tuple[float, int]:
         return seconds, max(peak_bytes(store.pid) - idle, HUGE_PAGE)
 
 
-def print_row(name: str, set_up: Job, usual: int, target: int) -> bool:
+def print_row(name: str, set_up: Job, usual: int, target: int, budget: str | None) -> bool:
     """Returns whether a target was missed."""
-    rounds = [(cost(set_up, usual), cost(set_up, 10 * usual)) for _ in range(ROUNDS)]
+    rounds = [
+        (cost(set_up, usual, budget), cost(set_up, 10 * usual, budget)) for _ in range(ROUNDS)
+    ]
     (seconds, memory), (more_seconds, more_memory) = np.median(rounds, axis=0)
     is_missed = more_seconds > target * seconds or more_memory > TARGET * memory
     print(

@@ -9,7 +9,7 @@ import pytest
 
 import tensord
 from replay_support import numbered
-from support import MIB, PATIENCE, assert_clean_exit, start_daemon
+from support import MIB, PATIENCE, assert_clean_exit, in_a_loop, start_daemon
 from tensord._errors import ReadOnly
 
 ROW = {"obs": np.zeros(3, np.float32), "in": {"count": np.uint8(0)}, "reward": 0}
@@ -217,6 +217,19 @@ def test_copying_every_row_of_a_full_store_does_not_cost_the_rows(small_store):
     assert (stats["added"], stats["evicted_early"]) == (5220, 0)
 
 
+def test_samples_of_a_full_store_do_not_cost_the_rows_that_they_leave_out():
+    rows = {"x": np.ones((2000, 15_000), np.uint8)}
+    with tensord.launch(memory="256MiB") as store, tensord.connect(store.socket) as actor:
+        buffer = store.replay_buffer("buffer", 2000)
+        buffer.extend(rows)
+        _rest = store.zeros({"x": np.uint8(0)}, [228 * MIB - store.stats()["used_bytes"]])
+        add = actor["buffer"].extend
+        with in_a_loop(lambda _: add({"x": rows["x"][:200]})):
+            while buffer.stats()["added"] < 100_000:
+                buffer.sample(1500)
+        assert buffer.stats()["evicted_early"] == 0
+
+
 def test_a_writer_whose_own_frames_would_fill_the_store_is_refused(small_store):
     buffer = small_store.replay_buffer(None, 4, frame_stack={"obs": 1})
     refused = buffer.writer(600)
@@ -233,6 +246,20 @@ def test_a_min_size_that_the_store_has_no_room_for_is_an_error(small_store):
         buffer.add({"obs": np.arange(4 * number, 4 * number + 4).repeat(1000)})
     with pytest.raises(tensord.StoreFull, match="below min_size"):
         buffer.sample(1, timeout=PATIENCE)
+
+
+def test_a_min_size_is_waited_for_again_once_there_is_room(small_store):
+    buffer = small_store.replay_buffer(None, 1000, frame_stack={"obs": 4}, min_size=900)
+    rows = np.arange(4 * 900).repeat(500).reshape(900, -1)
+    small_store.put("rest", {"x": np.zeros(20 * MIB, np.uint8)})
+    buffer.extend({"obs": rows})
+    with pytest.raises(tensord.StoreFull, match="below min_size"):
+        buffer.sample(1, timeout=PATIENCE)
+    del small_store["rest"]
+    with pytest.raises(tensord.Timeout):
+        buffer.sample(1, timeout=0.01)
+    buffer.extend({"obs": rows})
+    assert len(buffer.sample(1, timeout=PATIENCE)) == 1
 
 
 def test_n_step_returns_need_to_know_where_episodes_end(store):

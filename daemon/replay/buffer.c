@@ -195,7 +195,7 @@ tensord_status serve_empty(struct request *request) {
     TRY(arguments_end(request));
     struct table *table = replay->table;
     while (table && table->length) table_remove(table, table->oldest);
-    if (table) table->is_squeezed = false;
+    if (table) table->squeezed = NULL;
     replay->credit = 0;
     announce_change(replay);
     write_nil(&request->writer);

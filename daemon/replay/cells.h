@@ -18,6 +18,8 @@ struct cells {
     cell_id freed_count;
     int64_t claimed; // the most that writers keep, as their environments' latest frames
     cell_id fresh;   // none from here on has been used
+
+    uint64_t refused_in_drain; // the latest in which they could not grow
 };
 
 // Has no cells until it grows. A zeroed one may be freed.

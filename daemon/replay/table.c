@@ -47,7 +47,7 @@ static tensord_status add_block(struct table *table, int64_t group, struct stora
     struct cells *cells = &table->groups[group];
     if (!group) TRY(fit_rows(table, cells_grown(cells)));
     TRY(cells_grow(cells, given, table->pool, runner));
-    table->is_squeezed = false;
+    table->squeezed = NULL;
     const struct storage *block = cells->blocks[cells->block_count - 1];
     if (!table->memory.base || (uintptr_t)block->data < (uintptr_t)table->memory.base)
         table->memory = (struct cell_memory){block->data, block->device};
@@ -154,18 +154,38 @@ static cell_id next_to_go(const struct table *table) {
     return table->heap ? table->heap[0] : table->oldest;
 }
 
+// On the host, new rows can wait in their rings until such a copy has ended.
+static bool copies_hold_the_room(const struct table *table) {
+    if (table->saves) return true;
+    if (table->memory.device) return false;
+    const struct cells *rows = &table->groups[0];
+    int64_t gone_but_pinned = rows->count - 1 - cells_spare(rows) - table->length - table->lent;
+    return gone_but_pinned > 0 || rows->refs[next_to_go(table)] > 1;
+}
+
+// Asking the pool for room costs a look at every client, so one refusal does for a whole drain.
+static bool try_to_grow(struct table *table, int64_t group) {
+    struct cells *cells = &table->groups[group];
+    if (cells->refused_in_drain == table->drains) return false;
+    if (table_may_grow(table, group) && !table_grow(table, group)) return true;
+    cells->refused_in_drain = table->drains;
+    return false;
+}
+
+bool table_stays_squeezed(struct table *table) {
+    return table->squeezed && !try_to_grow(table, table->squeezed - table->groups);
+}
+
 tensord_status table_make_room(struct table *table, int64_t group, int64_t count) {
     struct cells *cells = &table->groups[group];
     if (cells_spare(cells) >= count) return TENSORD_OK;
     table_reap_pins(table);
-    while (cells_spare(cells) < count && table_may_grow(table, group))
-        if (table_grow(table, group)) break;
+    while (cells_spare(cells) < count && try_to_grow(table, group)) {}
     for (; cells_spare(cells) < count && table->length; table->evicted_early++) {
-        // Removing it would free nothing. On the host, the row can wait in its ring meanwhile.
-        if (table->saves || (!table->memory.device && table->groups[0].refs[next_to_go(table)] > 1))
+        if (copies_hold_the_room(table))
             return FAIL(TENSORD_E_FULL, "the row that is to go is being copied");
         table_evict(table);
-        table->is_squeezed = true;
+        table->squeezed = cells;
     }
     if (cells_spare(cells) >= count) return TENSORD_OK;
     return FAIL(TENSORD_E_FULL, "the store is too full for the buffer to take even one row");

@@ -82,9 +82,11 @@ struct table {
     int64_t bucket_mask;
     int64_t samples_left; // if there is a most for each row
     int64_t evicted_early;
-    bool is_squeezed; // rows have gone early since it last grew or was emptied
-    int saves;        // under way; each has pinned every row
-    int64_t lent;     // cells on the host that writers may be filling
+    const struct cells *squeezed; // what rows went early for, since it last grew or was emptied
+
+    uint64_t drains; // of its writers' rings, one of which comes before anything makes room
+    int saves;       // under way; each has pinned every row
+    int64_t lent;    // cells on the host that writers may be filling
 
     struct pyramid priorities; // for the largest, if they matter
     cell_id *heap;             // for the lowest, if that is the one to go
@@ -121,6 +123,8 @@ void table_addresses(const struct table *table, int64_t group, int64_t count, co
 // Whether the store can give a group another block of cells, and still has room for samples.
 bool table_may_grow(const struct table *table, int64_t group);
 tensord_status table_grow(struct table *table, int64_t group);
+// Whether rows have gone early, and it still cannot grow.
+bool table_stays_squeezed(struct table *table);
 // Makes that many cells of a group spare: by growing, and in a nearly full store by removing rows.
 tensord_status table_make_room(struct table *table, int64_t group, int64_t count);
 // Counts the frames that this many more environments keep, even if it fails, or with a negative

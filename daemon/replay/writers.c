@@ -302,6 +302,7 @@ static bool look_at_rings(struct replay *replay) {
 }
 
 void writers_drain(struct replay *replay) {
+    if (replay->table) replay->table->drains++;
     if (!look_at_rings(replay)) return;
     tensord_status status = TENSORD_OK;
     bool has_taken = false;
