@@ -66,6 +66,7 @@ enum op_kind {
     X(CELLS, cells, CALL)                                                                          \
     X(ROWS, rows, CALL)                                                                            \
     X(LIMIT, limit, CALL)                                                                          \
+    X(SETTLE, settle, WAITS)                                                                       \
     X(EMPTY, empty, CALL)                                                                          \
     X(TALLY, tally, CALL)                                                                          \
     X(SAVE, save, SENDS_FD)                                                                        \

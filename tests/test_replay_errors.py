@@ -230,6 +230,28 @@ def test_samples_of_a_full_store_do_not_cost_the_rows_that_they_leave_out():
         assert buffer.stats()["evicted_early"] == 0
 
 
+@pytest.mark.parametrize("action", ["empty", "save"])
+def test_rows_that_wait_for_a_copy_count_as_added(action, tmp_path):
+    rows, path = {"x": np.ones((640, 4000), np.uint8)}, tmp_path / "buffer.tensord"
+    with tensord.launch(memory="1GiB") as store, ThreadPoolExecutor(1) as pool:
+        buffer = store.replay_buffer(None, 640, {"x": rows["x"][0]})
+        _rest = store.zeros({"x": np.uint8(0)}, [900 * MIB - store.stats()["used_bytes"]])
+        for turn in range(1, 21):
+            buffer.extend(rows)
+            copying = pool.submit(lambda: len(buffer.sample(25_000)))
+            while buffer.stats()["sampled"] < turn * 25_000 and not copying.done():
+                pass
+            for _ in range(14):  # more than it has spare cells for
+                buffer.add({"x": rows["x"][0]})
+            if action == "empty":
+                buffer.empty()
+            else:
+                store.save(buffer, path)
+            copying.result()
+            stats = (buffer if action == "empty" else store.load(None, path)).stats()
+            assert (stats["added"], stats["length"]) == (turn * 654, 640 * (action == "save"))
+
+
 def test_a_writer_whose_own_frames_would_fill_the_store_is_refused(small_store):
     buffer = small_store.replay_buffer(None, 4, frame_stack={"obs": 1})
     refused = buffer.writer(600)
@@ -260,6 +282,17 @@ def test_a_min_size_is_waited_for_again_once_there_is_room(small_store):
         buffer.sample(1, timeout=0.01)
     buffer.extend({"obs": rows})
     assert len(buffer.sample(1, timeout=PATIENCE)) == 1
+
+
+def test_a_min_size_that_fits_is_waited_for_after_samples_have_used_rows_up(small_store):
+    options = {"frame_stack": {"obs": 4}, "sampler": "oldest", "min_size": 100}
+    buffer = small_store.replay_buffer(None, 2000, **options)
+    buffer.extend({"obs": np.arange(4 * 1200).repeat(1000).reshape(1200, -1)})
+    assert buffer.stats()["evicted_early"] > 0
+    while len(buffer) >= 100:
+        buffer.sample(20)
+    with pytest.raises(tensord.Timeout):
+        buffer.sample(20, timeout=0.01)
 
 
 def test_n_step_returns_need_to_know_where_episodes_end(store):

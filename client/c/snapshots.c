@@ -95,6 +95,7 @@ static tensord_status save(tensord_value *value, const char *path) {
     CLEANUP(saving_free) struct saving saving = {value};
     CLEANUP(replacement_close) struct replacement file = NO_REPLACEMENT;
     if (!value->attachment) TRY(value_moment_branch(value, &saving.tree));
+    if (value->kind == TENSORD_REPLAY) TRY(replay_settle(value));
     TRY(replacement_open(&file, path, 0666));
     tensord_status status = save_in_daemon(&saving, file.fd);
     TRY(status == TENSORD_E_DEVICE ? save_from_gpu(&saving, file.fd) : status);

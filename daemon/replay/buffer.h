@@ -46,6 +46,8 @@ extern const struct waiter_kind admission_kind;
 void writers_drain(struct replay *replay);
 // Asks to be told of the next row, and says whether one has come meanwhile.
 bool writers_listen(struct replay *replay);
+// Whether the last drain has left any that were added by then.
+bool writers_have_rows_before(const struct replay *replay, int64_t time);
 void writers_set_limited(struct replay *replay);
 void writers_free(struct replay *replay);
 

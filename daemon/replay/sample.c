@@ -31,7 +31,8 @@ static tensord_status check_ready(const struct sample *sample, struct drawing *d
     *drawing = (struct drawing){table,          NULL,          replay->key,
                                 &replay->drawn, sample->count, sample->length ? sample->length : 1};
     if (!table) return FAIL_EMPTY();
-    if (table->length < replay->limits.min_size && table_stays_squeezed(table))
+    if (table->length < replay->limits.min_size &&
+        table_stays_below(table, replay->limits.min_size))
         return FAIL(TENSORD_E_FULL,
                     "the store has room for only %" PRId64
                     " of these rows, which is below min_size; their frames overlap too little",

@@ -172,8 +172,9 @@ static bool try_to_grow(struct table *table, int64_t group) {
     return false;
 }
 
-bool table_stays_squeezed(struct table *table) {
-    return table->squeezed && !try_to_grow(table, table->squeezed - table->groups);
+bool table_stays_below(struct table *table, int64_t length) {
+    return table->squeezed && table->squeezed_length < length &&
+           !try_to_grow(table, table->squeezed - table->groups);
 }
 
 tensord_status table_make_room(struct table *table, int64_t group, int64_t count) {
@@ -184,8 +185,9 @@ tensord_status table_make_room(struct table *table, int64_t group, int64_t count
     for (; cells_spare(cells) < count && table->length; table->evicted_early++) {
         if (copies_hold_the_room(table))
             return FAIL(TENSORD_E_FULL, "the row that is to go is being copied");
-        table_evict(table);
         table->squeezed = cells;
+        table->squeezed_length = table->length;
+        table_evict(table);
     }
     if (cells_spare(cells) >= count) return TENSORD_OK;
     return FAIL(TENSORD_E_FULL, "the store is too full for the buffer to take even one row");

@@ -83,6 +83,7 @@ struct table {
     int64_t samples_left; // if there is a most for each row
     int64_t evicted_early;
     const struct cells *squeezed; // what rows went early for, since it last grew or was emptied
+    int64_t squeezed_length;      // at which the latest went
 
     uint64_t drains; // of its writers' rings, one of which comes before anything makes room
     int saves;       // under way; each has pinned every row
@@ -123,8 +124,8 @@ void table_addresses(const struct table *table, int64_t group, int64_t count, co
 // Whether the store can give a group another block of cells, and still has room for samples.
 bool table_may_grow(const struct table *table, int64_t group);
 tensord_status table_grow(struct table *table, int64_t group);
-// Whether rows have gone early, and it still cannot grow.
-bool table_stays_squeezed(struct table *table);
+// Whether rows have gone early below that length, and it still cannot grow.
+bool table_stays_below(struct table *table, int64_t length);
 // Makes that many cells of a group spare: by growing, and in a nearly full store by removing rows.
 tensord_status table_make_room(struct table *table, int64_t group, int64_t count);
 // Counts the frames that this many more environments keep, even if it fails, or with a negative

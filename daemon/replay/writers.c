@@ -330,6 +330,14 @@ bool writers_listen(struct replay *replay) {
     return replay->table && replay->table->next_id != added;
 }
 
+bool writers_have_rows_before(const struct replay *replay, int64_t time) {
+    LIST_EACH(&replay->writers) {
+        const struct row_writer *writer = CONTAINER_OF(link, struct row_writer, link);
+        if (writer->read != writer->written && writer->next_time <= time) return true;
+    }
+    return false;
+}
+
 void writers_set_limited(struct replay *replay) {
     LIST_EACH(&replay->writers)
         CONTAINER_OF(link, struct row_writer, link)->ring->is_limited =

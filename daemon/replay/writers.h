@@ -21,7 +21,7 @@ struct row_writer {
     struct ring_geometry geometry;
     uint64_t read, written; // `written` as last seen
     int64_t slot;           // of the entry at `read`
-    int64_t next_time;      // of that entry, during a drain
+    int64_t next_time;      // of that entry, as of the latest drain
     struct row_writer *later[2];
     bool is_closed, is_broken;
     int64_t environment_count;

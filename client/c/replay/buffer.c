@@ -175,9 +175,16 @@ tensord_status tensord_replay_set_limits(tensord_replay *replay,
     return call_run(&call);
 }
 
+tensord_status replay_settle(tensord_value *buffer) {
+    AUTO_CALL struct call *call = NULL;
+    TRY(service_call(buffer, OP_SETTLE, 0, &call));
+    return service_wait(&call, "a save or a large sample to make room for the latest rows");
+}
+
 tensord_status tensord_replay_empty(tensord_replay *replay) {
     AUTO_CALL struct call *call = NULL;
     TRY(value_check_writable(replay->value));
+    TRY(replay_settle(replay->value));
     TRY(service_call(replay->value, OP_EMPTY, 0, &call));
     return call_run(&call);
 }

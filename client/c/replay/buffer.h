@@ -26,6 +26,9 @@ static inline tensord_replay *replay_ref(tensord_replay *replay) {
 tensord_status replay_packing(tensord_replay *replay, struct node *rows, int ndim,
                               const struct packing **packing);
 
+// Waits until every row whose add has returned is in the buffer.
+tensord_status replay_settle(tensord_value *buffer);
+
 // Turns the daemon's addresses into this process's, by the blocks in a reply's extras.
 tensord_status replay_translate(struct node *extras, int64_t count, int64_t *addresses,
                                 struct cell_memory *memory);
